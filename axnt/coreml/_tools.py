@@ -1,0 +1,34 @@
+"""Imports coremltools, without its start-up noise. Import this before any part of it."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides what coremltools says about Apple-only libraries and its own internals."""
+    logger = logging.getLogger("coremltools")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+try:
+    with quiet():
+        import coremltools as ct
+        import stablehlo_coreml
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"Core ML export needs {error.name}. Install axnt with its `coreml` extra, on Python "
+        '3.13 or older: run `pip install ".[coreml]"` in the axnt checkout.',
+        name=error.name,
+    ) from error
+
+__all__ = ["ct", "quiet", "stablehlo_coreml"]
