@@ -109,7 +109,7 @@ def gather(
 
 
 def _along_axis(x: ndarray, indices: ndarray, axis: int) -> tuple[ndarray, ...]:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[ndarray] = list(np.indices(indices.shape, sparse=True))
     index[axis] = _checked(indices, x.shape[axis])
     return tuple(index)
 

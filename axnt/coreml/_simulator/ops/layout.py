@@ -47,7 +47,7 @@ def pad_with(x: ndarray, widths: Sequence[tuple[int, int]], value: float) -> nda
     lead = x.ndim - len(widths)
     axes = list(zip(x.shape[lead:], widths))
     padded = np.full((*x.shape[:lead], *(b + n + a for n, (b, a) in axes)), value, x.dtype)
-    padded[(..., *(slice(b, b + n) for n, (b, _) in axes))] = x
+    padded[(slice(None),) * lead + tuple(slice(b, b + n) for n, (b, _) in axes)] = x
     return padded
 
 
