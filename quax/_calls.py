@@ -1,0 +1,144 @@
+"""Rules for the primitives that call a function: jit, shard_map and custom_linear_solve."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive, primitives, set_current_trace
+
+from quax import _jax
+from quax._staging import stage, trace_flat
+from quax._value import aval_of, is_value, plain
+
+if TYPE_CHECKING:
+    from quax._interpreter import Interpreter
+
+_jax.hide_from_tracebacks(__file__)
+
+
+def _inline(trace: "Interpreter", jaxpr: _jax.Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    return trace.run(jaxpr, operands)[0]
+
+
+def _run_body(jaxpr: _jax.Jaxpr, run: Any, operands: list[Any]) -> list[Any]:
+    return run(jaxpr, operands)[0]
+
+
+def _per_leaf(
+    settings: Sequence[Any], shaped: Sequence[Any], trees: Sequence[Any], otherwise: Any
+) -> tuple[Any, ...]:
+    """Hands each array's sharding or layout to the leaves that have that array's shape."""
+    return tuple(
+        setting if getattr(leaf, "shape", None) == getattr(aval, "shape", None) else otherwise
+        for setting, aval, tree in zip(settings, shaped, trees)
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
+def _jit(trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]) -> list[Any]:
+    jaxpr = params["jaxpr"]
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    if _jax.is_inlined(params) and all(s is _jax.UNSPECIFIED for s in shardings):
+        return _inline(trace, jaxpr, operands)
+    staged, leaves, structure = stage(_run_body, jaxpr, (trace.run,), operands)
+    if any(isinstance(const, jax.core.Tracer) for const in staged.consts):
+        return structure.unflatten(_jax.evaluate(staged, leaves))  # A rule closed over a tracer.
+    inputs = jaxpr.in_avals, operands
+    outputs = jaxpr.out_avals, structure.unflatten(staged.out_avals)
+    donated = zip(params["donated_invars"], operands)
+    changed = {
+        "jaxpr": staged,
+        "in_shardings": _per_leaf(params["in_shardings"], *inputs, _jax.UNSPECIFIED),
+        "out_shardings": _per_leaf(params["out_shardings"], *outputs, _jax.UNSPECIFIED),
+        "in_layouts": _per_leaf(params["in_layouts"], *inputs, None),
+        "out_layouts": _per_leaf(params["out_layouts"], *outputs, None),
+        "donated_invars": tuple(flag for flag, x in donated for _ in jax.tree.leaves(x)),
+    }
+    return structure.unflatten(primitives.jit_p.bind(*leaves, **{**params, **changed}))
+
+
+def _closed_call(trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]) -> list[Any]:
+    return _inline(trace, params["call_jaxpr"], operands)
+
+
+def _elementwise_or_plain(x: Any) -> Any:
+    """`x`, if whatever is done to the array can be done to each leaf, or else `x` materialised."""
+    shapes = {jax.typeof(leaf).shape for leaf in jax.tree.leaves(x)}
+    return x if is_value(x) and shapes == {aval_of(x).shape} else plain(x)
+
+
+def shard_map(
+    trace: "Interpreter", primitive: Primitive, args: Sequence[Any], params: dict[str, Any]
+) -> Any:
+    """Stages the map first, which turns the Values that it closes over into operands."""
+    flat_trees = []
+
+    def bind(*args: Any) -> list[Any]:
+        results = primitive.bind(*args, **params)
+        flat_trees.append(results.map(lambda _: None))
+        return list(results)
+
+    closed = jax.make_jaxpr(bind)(*args)
+    closed, consts = _jax.consts_as_inputs(closed)
+    known = dict(zip(closed.jaxpr.invars, [*consts, *args]))
+    (eqn,) = closed.eqns
+    operands = [trace.unbox(var.val if hasattr(var, "val") else known[var]) for var in eqn.invars]
+    in_specs, out_specs = eqn.params["in_specs"], eqn.params["out_specs"]
+
+    def splittable(items: Sequence[Any], specs: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(_elementwise_or_plain(x) if any(s) else x for x, s in zip(items, specs))
+
+    with set_current_trace(trace.parent_trace):
+        results = jax.shard_map(
+            lambda *shards: splittable(_inline(trace, eqn.params["jaxpr"], shards), out_specs),
+            mesh=params["mesh"],
+            in_specs=tuple(in_specs),
+            out_specs=tuple(out_specs),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(*splittable(operands, in_specs))
+        return flat_trees[0].update([trace.box(x) for x in results])
+
+
+def _linear_solve(
+    trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]
+) -> list[Any]:
+    """Solves over leaves, since the solution need not be the same Value as the right-hand side."""
+    jaxprs, consts, b = params["jaxprs"], {}, operands
+    for name, length in zip(jaxprs._fields, params["const_lengths"]):
+        consts[name], b = b[:length], b[length:]
+    b_leaves, b_structure = jax.tree.flatten([_elementwise_or_plain(x) for x in b])
+
+    def apply(name: str, structure: Any, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        arguments = [*consts[name], *structure.unflatten(leaves)]
+        results = _inline(trace, getattr(jaxprs, name), arguments)
+        return [_elementwise_or_plain(x) for x in results[: len(b)]], results[len(b) :]
+
+    def solver(name: str) -> Callable[..., tuple[list[Any], list[Any]]]:
+        def solve(_: Any, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            solution, aux = apply(name, b_structure, leaves)
+            return jax.tree.leaves(solution), aux
+
+        return solve
+
+    _, x_structure = trace_flat(
+        lambda *leaves: apply("solve", b_structure, leaves)[0],
+        jax.tree.structure(tuple(b_leaves)),
+        b_leaves,
+    )
+    solution, aux = lax.custom_linear_solve(
+        lambda leaves: jax.tree.leaves(apply("matvec", x_structure, leaves)[0]),
+        b_leaves,
+        solver("solve"),
+        None if jaxprs.transpose_solve is None else solver("transpose_solve"),
+        has_aux=True,
+    )
+    return [*x_structure.unflatten(solution), *aux]
+
+
+RULES: dict[Primitive, Callable[..., list[Any]]] = {
+    primitives.jit_p: _jit,
+    primitives.closed_call_p: _closed_call,
+    primitives.linear_solve_p: _linear_solve,
+}

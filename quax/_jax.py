@@ -1,0 +1,147 @@
+"""Every use of JAX's private modules, and every difference between the supported versions."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+from jax._src import core, effects
+from jax._src.ad_checkpoint import remat_p
+from jax._src.export import _export
+from jax._src.interpreters import partial_eval
+from jax._src.sharding_impls import UNSPECIFIED
+from jax._src.traceback_util import register_exclusion as hide_from_tracebacks
+from jax._src.util import weakref_lru_cache
+
+__all__ = ["UNSPECIFIED", "hide_from_tracebacks", "remat_p", "weakref_lru_cache"]
+
+Jaxpr = Any  # `Jaxpr` or `ClosedJaxpr`, which JAX 0.12 merges.
+
+_BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
+_trace_context = core.trace_ctx
+
+
+def current_trace() -> Any:
+    return _trace_context.trace
+
+
+def is_eager(trace: Any) -> bool:
+    return trace is core.eval_trace
+
+
+def staged_for(trace: Any) -> tuple[str, str] | None:
+    """If `trace` builds a jaxpr: the transform that asked for it, and the function's name."""
+    if not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        return None
+    info = trace.frame.debug_info
+    return info.traced_for, info.func_name
+
+
+def outer_trace(trace: Any) -> Any:
+    return getattr(trace, "parent_trace", None)
+
+
+def is_live(tracer: Any) -> bool:
+    """Whether the transform that made `tracer` encloses the code now running."""
+    owner, trace = tracer._trace, current_trace()
+    tag = getattr(owner, "tag", owner)
+    while trace is not None:
+        if getattr(trace, "tag", trace) is tag:
+            return True
+        trace = outer_trace(trace)
+    return False
+
+
+def evaluate(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    return core.eval_jaxpr(_open(jaxpr), getattr(jaxpr, "consts", ()), *args)
+
+
+def _open(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def keep_outputs(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """The part of `closed` that computes the wanted outputs, and which inputs it needs.
+
+    Unlike JAX's own dead code elimination, this drops effects such as prints too.
+    """
+
+    def without_effects(jaxpr: Jaxpr) -> Jaxpr:
+        eqns = []
+        for eqn in jaxpr.eqns:
+            if eqn.effects and eqn.primitive.name in ("jit", "shard_map"):
+                body = eqn.params["jaxpr"]
+                pure = without_effects(_open(body))
+                pure = pure if body is _open(body) else core.ClosedJaxpr(pure, body.consts)
+                eqn = eqn.replace(params={**eqn.params, "jaxpr": pure})
+            eqns.append(eqn.replace(effects=jex.no_effects) if eqn.effects else eqn)
+        return jaxpr.replace(eqns=eqns, effects=jex.no_effects)
+
+    jaxpr = without_effects(_open(closed)) if closed.effects else _open(closed)
+    jaxpr, used_consts, used_inputs = partial_eval.dce_jaxpr_consts(jaxpr, wanted)
+    consts = [const for const, used in zip(closed.consts, used_consts) if used]
+    return core.ClosedJaxpr(jaxpr, consts), used_inputs
+
+
+def consts_as_inputs(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that takes the constants of `closed` as leading inputs, and those constants."""
+    return partial_eval.separate_consts(closed)
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def is_inlined(params: Mapping[str, Any]) -> bool:
+    """Whether JAX would inline this `jit` while tracing, as it does for most of `jax.numpy`."""
+    inline = params["inline"]
+    return inline if isinstance(inline, bool) else inline.name == "JAX_EARLY"
+
+
+def call_again(fun: Any, *args: Any) -> Any:
+    """Calls the flat function of a custom derivative, which JAX expects to be called once."""
+    for store in fun.stores:
+        if store:
+            store.reset()
+    return fun.call_wrapped(*args)
+
+
+def call_bwd(bwd: Any, *args: Any) -> list[Any]:
+    result = bwd.call_wrapped(*args)
+    return result[0] if _BWD_RETURNS_LOGS else result
+
+
+def allow_in_control_flow(effect: type) -> None:
+    effects.control_flow_allowed_effects.add_type(effect)
+    effects.remat_allowed_effects.add_type(effect)
+
+
+def intercept_bind(primitive: jex.Primitive, handler: Callable[..., Any]) -> None:
+    """Calls `handler(trace, args, params)` first; unless it gives None, that is the result."""
+    proceed = primitive.bind_with_trace
+
+    def bind_with_trace(trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        result = handler(trace, args, params)
+        return proceed(trace, args, avals, params) if result is None else result
+
+    primitive.def_bind_with_trace(bind_with_trace)
+
+
+def refuse_as_operand(cls: type, refuse: Callable[[Any], Any]) -> None:
+    core.pytype_aval_mappings[cls] = refuse
+
+
+def serialise_family(
+    name: str, cls: type, fields: Sequence[str], build: Callable[[Any, Any], Any]
+) -> None:
+    """Lets `jax.export` store the named tuple `cls`, and rebuild it with `build(fields, values)`.
+
+    The public call needs each class to exist before loading, which a fresh process cannot arrange.
+    """
+    _export.serialization_registry[cls] = name, lambda _: json.dumps(fields).encode()
+    _export.deserialization_registry.setdefault(name, (cls, json.loads, build))
