@@ -1,0 +1,21 @@
+"""Stateful JAX: write code that updates named state, and get pure steps from it."""
+
+from axnt._implicit import Boundary, implicit, unwrap
+from axnt._init import init
+from axnt._managed import managed
+from axnt._packing import PackedState, pack, unpack
+from axnt._restores import restores
+from axnt._state import State
+
+__all__ = [
+    "Boundary",
+    "PackedState",
+    "State",
+    "implicit",
+    "init",
+    "managed",
+    "pack",
+    "restores",
+    "unpack",
+    "unwrap",
+]

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
 import jax.extend.core as jex
 from jax._src import core, effects
 from jax._src.ad_checkpoint import remat_p
+from jax._src.array import ArrayImpl
 from jax._src.export import _export
 from jax._src.interpreters import partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
@@ -17,6 +19,9 @@ from jax._src.util import weakref_lru_cache
 __all__ = ["UNSPECIFIED", "hide_from_tracebacks", "remat_p", "weakref_lru_cache"]
 
 Jaxpr = Any  # `Jaxpr` or `ClosedJaxpr`, which JAX 0.12 merges.
+
+# Checking for these is several times faster than checking for `jax.Array`.
+ARRAY_CLASSES = (ArrayImpl, core.Tracer)
 
 _BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
 _trace_context = core.trace_ctx
@@ -61,6 +66,11 @@ def _open(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
 
+def _close(jaxpr: Jaxpr, consts: Sequence[Any]) -> Jaxpr:
+    closed_class = getattr(core, "ClosedJaxpr", None)
+    return closed_class(jaxpr, consts) if closed_class else jaxpr.with_consts(consts)
+
+
 def keep_outputs(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """The part of `closed` that computes the wanted outputs, and which inputs it needs.
 
@@ -73,7 +83,7 @@ def keep_outputs(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[boo
             if eqn.effects and eqn.primitive.name in ("jit", "shard_map"):
                 body = eqn.params["jaxpr"]
                 pure = without_effects(_open(body))
-                pure = pure if body is _open(body) else core.ClosedJaxpr(pure, body.consts)
+                pure = pure if body is _open(body) else _close(pure, body.consts)
                 eqn = eqn.replace(params={**eqn.params, "jaxpr": pure})
             eqns.append(eqn.replace(effects=jex.no_effects) if eqn.effects else eqn)
         return jaxpr.replace(eqns=eqns, effects=jex.no_effects)
@@ -81,7 +91,7 @@ def keep_outputs(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[boo
     jaxpr = without_effects(_open(closed)) if closed.effects else _open(closed)
     jaxpr, used_consts, used_inputs = partial_eval.dce_jaxpr_consts(jaxpr, wanted)
     consts = [const for const, used in zip(closed.consts, used_consts) if used]
-    return core.ClosedJaxpr(jaxpr, consts), used_inputs
+    return _close(jaxpr, consts), used_inputs
 
 
 def consts_as_inputs(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
@@ -145,3 +155,8 @@ def serialise_family(
     """
     _export.serialization_registry[cls] = name, lambda _: json.dumps(fields).encode()
     _export.deserialization_registry.setdefault(name, (cls, json.loads, build))
+
+
+def builds_jaxpr(code: CodeType) -> bool:
+    """Whether `code`, on the call stack, is JAX tracing the functions above it to a jaxpr."""
+    return code.co_filename == partial_eval.__file__ and code.co_name.startswith("trace_to_jaxpr")

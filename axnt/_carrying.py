@@ -1,0 +1,105 @@
+"""Carries state through plain `lax.scan`, `while_loop`, `cond` and `jax.checkpoint`.
+
+As soon as one of these is bound with state in its body, it becomes a read, the same primitive
+with the state in its carry, and a commit. That happens before any enclosing `grad` or `vmap`
+sees it, so they transform exactly the program that threading by hand would have given.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive, primitives, set_current_trace
+
+from axnt._scope import STATE_EFFECT, Restore, Scope, commit, commit_p, read, read_p
+from axnt._sites import Site
+from axnt._slots import Leaves, Slot, is_key
+from axnt._state import Path, describe
+from quax import _control_flow, _jax
+
+_jax.hide_from_tracebacks(__file__)
+
+Carried = dict[Path, Leaves]
+
+
+def _run(jaxpr: _jax.Jaxpr, operands: Sequence[Any], carried: Carried) -> tuple[list[Any], Carried]:
+    with Scope(lambda slots, _: [carried[slot.path] for slot in slots]) as scope:
+        results = _jax.evaluate(jaxpr, operands)
+    return results, {**carried, **scope.written}
+
+
+def _restores_in(jaxpr: _jax.Jaxpr) -> Iterator[Restore]:
+    # Inner control flow has been through `_carry` already, so nothing hides below this level.
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is commit_p:
+            yield from eqn.params["restores"]
+
+
+def _same_arrays(first: Any, second: Any) -> bool:
+    def data(x: Any) -> np.ndarray:
+        return np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
+
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
+    return all(data(a).tobytes() == data(b).tobytes() for a, b in pairs)
+
+
+def _shared(first: Slot, second: Slot, site: Site) -> Slot:
+    """One slot for a key that two arms declare. They must agree on what it starts from."""
+    if (first.source, first.start) == (second.source, second.start):
+        return first
+    if (first.structure, first.types) != (second.structure, second.types):
+        raise TypeError(
+            f"State {first} is declared as {describe(first.template)} in one arm and as "
+            f"{describe(second.template)} in another ({site}). Declare it alike in both."
+        )
+
+    def source() -> Sequence[Any]:
+        with jax.core.eval_context():
+            agree = _same_arrays(first.default({}), second.default({}))
+        if not agree:
+            raise ValueError(
+                f"State {first} has a different default in each arm ({site}), so it is not "
+                "clear what it starts from. Declare the same default in both."
+            )
+        return first.source()
+
+    return dataclasses.replace(first, source=source)
+
+
+def _carry(
+    primitive: Primitive, trace: Any, operands: Sequence[Any], params: dict[str, Any]
+) -> list[Any] | None:
+    bodies = _control_flow.bodies(primitive, params)
+    if not any(STATE_EFFECT in body.effects for body in bodies):
+        return None
+    if primitive is primitives.while_p:
+        for slot, site, written in _restores_in(params["cond_jaxpr"]):
+            if written:
+                raise RuntimeError(
+                    f"State {slot} is written at {site}, in the predicate of a while_loop. A "
+                    "predicate may only read state. Move the write into the loop's body."
+                )
+    slots: dict[Path, Slot] = {}
+    reads = [eqn.params for body in bodies for eqn in body.eqns if eqn.primitive is read_p]
+    for each in reads:
+        for slot in each["slots"]:
+            slots[slot.path] = _shared(slots.get(slot.path, slot), slot, each["site"])
+    restores: dict[Path, Restore] = {}
+    for restore in (restore for body in bodies for restore in _restores_in(body)):
+        path = restore.slot.path
+        if restore.written or path not in restores:
+            restores[path] = restore._replace(slot=slots[path])
+    with set_current_trace(trace):
+        carried = dict(zip(slots, read(list(slots.values()), reads[0]["site"])))
+        results, carried = _control_flow.rebuild(primitive, params, _run, operands, carried)
+        commit(list(restores.values()), [carried[p] for p, r in restores.items() if r.written])
+    return results
+
+
+def install() -> None:
+    """Control flow without state passes through untouched."""
+    for primitive in _control_flow.PRIMITIVES:
+        _jax.intercept_bind(primitive, functools.partial(_carry, primitive))

@@ -1,0 +1,96 @@
+"""`init`: the state that a step starts from, found by tracing it without running it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from axnt._implicit import state_parameter
+from axnt._slots import Slot, default_state, struct_of
+from axnt._state import State, describe, entries_of
+from axnt._store import PROBE, PROBE_KEY
+from axnt._wrappers import is_jitted
+from quax import _jax
+from quax._staging import trace_flat
+
+_jax.hide_from_tracebacks(__file__)
+
+ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+_slots_of_jaxpr: weakref.WeakKeyDictionary[Any, list[Slot]] = weakref.WeakKeyDictionary()
+
+
+def _slots_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> list[Slot]:
+    """Turns the state that a probed function returned into one slot for each key."""
+    name = getattr(fn, "__name__", fn)
+    result = structure.unflatten(jaxpr.out_avals)
+    state = result[0] if type(result) in (tuple, list) and len(result) == 2 else None
+    if not isinstance(state, State) or PROBE_KEY not in state:
+        raise TypeError(
+            f"`{name}` must hand its state to an `@implicit` function and return that function's "
+            f"`(state, result)`, but it returned {describe(result)}."
+        )
+    count = len(jax.tree.leaves(state))
+    defaults, needed = _jax.keep_outputs(jaxpr, [i < count for i in range(len(jaxpr.out_avals))])
+    if any(needed):
+        raise TypeError(
+            f"`{name}` changes the state outside its `@implicit` boundary, so the initial state "
+            "depends on its arguments. Make that change in a `@restores` block."
+        )
+
+    def source() -> Sequence[Any]:
+        return _jax.evaluate(defaults, ())
+
+    slots, start = [], 0
+    for path, value in entries_of(state):
+        if path != (PROBE_KEY,):
+            slots.append(Slot.declare(path, jax.tree.map(struct_of, value), source, start))
+            start += len(jax.tree.leaves(value))
+    return slots
+
+
+def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+    """The keys that `fn` restores for these arguments, one of which is `PROBE`."""
+    if is_jitted(fn):
+        traced = fn.trace(*args, **kwargs)  # JAX caches this, and so decides what is static.
+        if traced.jaxpr not in _slots_of_jaxpr:
+            _slots_of_jaxpr[traced.jaxpr] = _slots_from(traced.jaxpr, traced.out_tree, fn)
+        return _slots_of_jaxpr[traced.jaxpr]
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def call(*arrays: Any) -> Any:
+        traced = iter(arrays)
+        args, kwargs = structure.unflatten(
+            next(traced) if isinstance(x, ARRAYS) else x for x in leaves
+        )
+        return fn(*args, **kwargs)
+
+    arrays = tuple(x for x in leaves if isinstance(x, ARRAYS))
+    return _slots_from(*trace_flat(call, jax.tree.structure(arrays), arrays), fn)
+
+
+def declared_slots(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+    """As `probe`, for arguments that leave the state out."""
+    position, _ = state_parameter(fn) or (0, "")
+    return probe(fn, (*args[:position], PROBE, *args[position:]), kwargs)
+
+
+def init(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> State:
+    """The default state of a step for these arguments, without running the model.
+
+    Args:
+        fn: An `@implicit` function, which may be under `jit` or `vmap`, or be a bound method.
+        *args: Its arguments, without the state. A `ShapeDtypeStruct` can stand for an array.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A `State` in new buffers. Starting from it, a jitted step compiles once.
+
+    Example:
+        ```python
+        state = init(step, jax.ShapeDtypeStruct((8, 128), jnp.float32))
+        ```
+    """
+    return default_state(declared_slots(fn, args, kwargs))

@@ -1,0 +1,199 @@
+"""`@restores`: a block, whose named state lives in its module's globals while it runs."""
+
+import functools
+import inspect
+import keyword
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from axnt import _carrying
+from axnt._discovery import BLOCKS
+from axnt._globals import MISSING, variable_for
+from axnt._scope import Restore, commit, read
+from axnt._sites import Site, call_site
+from axnt._slots import Leaves, Slot, struct_of
+from axnt._wrappers import is_transform, layers, supports_descriptors
+from quax import _jax
+from quax._staging import trace_flat
+from quax._value import ARRAY_LIKE
+
+_jax.hide_from_tracebacks(__file__)
+_carrying.install()
+
+Fn = TypeVar("Fn", bound=Callable[..., Any])
+
+_IMMUTABLE = (jax.ShapeDtypeStruct, bool, int, float, complex, str)
+
+
+def _check_arrays(key: str, default: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(default):
+        if not isinstance(leaf, ARRAY_LIKE):
+            raise TypeError(
+                f"The default of {key + jax.tree_util.keystr(path)!r} is {leaf!r}, which is not an "
+                "array or a scalar. Keep only arrays in state, as `equinox.partition` would."
+            )
+
+
+def _snapshot(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        with jax.ensure_compile_time_eval():
+            return jnp.copy(leaf)
+    # NumPy keeps a decorator from starting JAX's backend, which `jax.distributed` must precede.
+    return np.array(leaf)
+
+
+def _fixed_slot(key: str, default: Any) -> Slot:
+    """Copies the default, so that changing or donating the original does not reach it."""
+    _check_arrays(key, default)
+    if default is None:
+        raise TypeError(
+            f"The default of {key!r} is None, which has no shape. Give an array, or an "
+            f"initialiser such as `{key}=lambda x: jnp.zeros(x.shape)`."
+        )
+    arrays = [_snapshot(leaf) for leaf in jax.tree.leaves(default)]
+    return Slot.declare((key,), jax.tree.map(struct_of, default), lambda: arrays)
+
+
+class Initialiser:
+    """A default that depends on the shapes of the block's arguments."""
+
+    def __init__(self, key: str, fn: Callable[..., Any]) -> None:
+        self.key, self.fn = key, fn
+        self._cached = functools.lru_cache(64, typed=True)(self._trace)
+
+    def slot(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Slot:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves = [struct_of(x) if isinstance(x, jax.Array | np.ndarray) else x for x in leaves]
+        cacheable = all(isinstance(x, _IMMUTABLE) for x in leaves)
+        return (self._cached if cacheable else self._trace)(structure, *leaves)
+
+    def _trace(self, structure: Any, *leaves: Any) -> Slot:
+        def make() -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            default = self.fn(*args, **kwargs)
+            _check_arrays(self.key, default)
+            return default
+
+        jaxpr, result = trace_flat(make, jax.tree.structure(()), ())
+        template = result.unflatten(map(struct_of, jaxpr.out_avals))
+        return Slot.declare((self.key,), template, lambda: _jax.evaluate(jaxpr, ()))
+
+
+def _declare(key: str, default: Any) -> Slot | Initialiser:
+    if not key.isidentifier() or keyword.iskeyword(key):
+        raise ValueError(f"State key {key!r} becomes a global, so it must be a Python identifier.")
+    # A model is callable too, but it is a pytree of arrays.
+    if callable(default) and jax.tree.structure(default).node_data() is None:
+        return Initialiser(key, default)
+    return _fixed_slot(key, default)
+
+
+def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
+    """The function whose globals hold the state. Refuses one that could not use them."""
+    *wrappers, inner = layers(fn)
+    name = getattr(inner, "__name__", repr(inner))
+    for wrapper in wrappers:
+        if is_transform(wrapper):
+            raise TypeError(
+                f"`{name}` has a transform under `@restores({keys[0]}=...)`, which would hide its "
+                "writes. Put `@restores` directly on the function, and the transform above it."
+            )
+    if not inspect.isfunction(inner) and not inspect.ismethod(inner):
+        raise TypeError(f"`@restores` takes a Python function, not {inner!r}. Wrap it in a `def`.")
+    code = inner.__code__
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise TypeError(
+            f"`{name}` is a generator or coroutine, so its body would run after {keys[0]!r} is "
+            "saved. Move the update into a plain function, and decorate that."
+        )
+    for key in keys:
+        if key in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            fix = (
+                "Rename one of them"
+                if key in inspect.signature(inner).parameters
+                else f"Add `global {key}` to its body"
+            )
+            raise TypeError(
+                f"State {key!r} is a local variable or parameter in `{name}`, so writes to it "
+                f"would be lost. {fix}."
+            )
+    return inner
+
+
+def _save(
+    slots: Sequence[Slot], before: Sequence[Leaves], after: Sequence[Any], site: Site
+) -> None:
+    restores, values = [], []
+    for slot, old, value in zip(slots, before, after):
+        if value is MISSING:
+            raise NameError(f"The block called at {site} deleted state {slot}. Assign it instead.")
+        leaves = slot.flatten(value, site)
+        written = any(map(operator.is_not, leaves, old))
+        restores.append(Restore(slot, site, written))
+        if written:
+            values.append(leaves)
+            for leaf in leaves:
+                if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
+                    raise RuntimeError(
+                        f"State {slot} was assigned inside a JAX transform that the block called "
+                        f"at {site} applies. Return the new value from the transformed function "
+                        "and assign it in the block, or make that function the block."
+                    )
+    commit(restores, values)
+
+
+def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> Callable[..., Any]:
+    namespace = _innermost(fn, list(declared)).__globals__
+    variables = [variable_for(namespace, key) for key in declared]
+    declarations = list(declared.values())
+
+    @functools.wraps(fn)
+    def block(*args: Any, **kwargs: Any) -> Any:
+        site, trace = call_site(), _jax.current_trace()
+        slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
+        before = read(slots, site)
+        bindings = []
+        try:
+            for variable, slot, leaves in zip(variables, slots, before):
+                value = leaves[0] if slot.is_array else slot.structure.unflatten(leaves)
+                bindings.append(variable.bind(value, sys._getframe(), trace))
+            result = fn(*args, **kwargs)
+        finally:
+            after = [binding.variable.unbind(binding) for binding in bindings]
+        _save(slots, before, after, site)
+        return result
+
+    BLOCKS[block] = {key: d if isinstance(d, Slot) else None for key, d in declared.items()}
+    return block
+
+
+def restores(**defaults: Any) -> Callable[[Fn], Fn]:
+    """Declares named state, which the function reads and assigns as globals.
+
+    Args:
+        **defaults: What each key starts from: an array, a scalar, a PRNG key, a quax Value or a
+            pytree of them. Or an initialiser: a function of the block's arguments, which gets a
+            `ShapeDtypeStruct` for each array.
+
+    Returns:
+        A decorator. The function keeps its signature, and runs under an `@implicit` boundary.
+
+    Example:
+        ```python
+        @restores(total=0.0)
+        def accumulate(x):
+            global total
+            total += x
+            return total
+        ```
+    """
+    if not defaults:
+        raise TypeError("`@restores` needs a key and its default, as in `@restores(count=0)`.")
+    declared = {key: _declare(key, default) for key, default in defaults.items()}
+    return supports_descriptors(lambda fn: _block(fn, declared))

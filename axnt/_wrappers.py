@@ -1,0 +1,50 @@
+"""Looks through the decorators that users stack on a function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_TRANSFORM_PACKAGES = ("jax", "jaxlib", "equinox", "quax", "axnt")
+_JITTED = type(jax.jit(lambda: None))
+
+
+def layers(fn: Any) -> list[Any]:
+    """`fn`, and each function that it wraps in turn."""
+    found = []
+
+    def visit(layer: Any) -> bool:
+        found.append(layer)
+        return False
+
+    # A bound method forwards `__wrapped__` from its function, which would skip that function.
+    inner = inspect.unwrap(fn.__func__ if inspect.ismethod(fn) else fn, stop=visit)
+    return [*found, inner]
+
+
+def is_transform(layer: Any) -> bool:
+    """Whether a wrapper is more than plain Python around a call: `jit`, `vmap`, `@implicit`..."""
+    module = (
+        layer.__globals__.get("__name__", "")
+        if inspect.isfunction(layer)
+        else type(layer).__module__
+    )
+    return module != "axnt._restores" and module.partition(".")[0] in _TRANSFORM_PACKAGES
+
+
+def supports_descriptors(decorate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Lets a decorator sit above `@staticmethod` or `@classmethod`."""
+
+    def decorator(fn: Any) -> Any:
+        if isinstance(fn, staticmethod | classmethod):
+            return type(fn)(decorate(fn.__func__))
+        if not callable(fn):
+            raise TypeError(f"Expected a function to decorate, not {fn!r}.")
+        return decorate(fn)
+
+    return decorator
+
+
+def is_jitted(fn: Any) -> bool:
+    return type(fn) is _JITTED
