@@ -160,3 +160,7 @@ def serialise_family(
 def builds_jaxpr(code: CodeType) -> bool:
     """Whether `code`, on the call stack, is JAX tracing the functions above it to a jaxpr."""
     return code.co_filename == partial_eval.__file__ and code.co_name.startswith("trace_to_jaxpr")
+
+
+def static_parameters(jitted: Any) -> tuple[str, ...]:
+    return jitted._jit_info.static_argnames
