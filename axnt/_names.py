@@ -34,9 +34,12 @@ def _valid(name: str) -> str:
     return f"{name}_" if name in RESERVED else name
 
 
-def tensor_names(paths: Sequence[Sequence[str]], taken: Collection[str] = ()) -> list[str]:
-    """One name for each path. Those that would clash get a checksum of the path."""
+def tensor_names(
+    paths: Sequence[Sequence[str]], taken: Collection[str] = (), suffix: str = ""
+) -> list[str]:
+    """A name for each path. A `taken` one gets `suffix`, and any that still clash a checksum."""
     names = [_valid("_".join(path)) for path in paths]
+    names = [name + suffix if name in taken else name for name in names]
     uses = collections.Counter([*names, *taken])
     return [
         name if uses[name] == 1 else f"{name}_{zlib.crc32(ascii(list(path)).encode()):08x}"
