@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _jax.hide_from_tracebacks(__file__)
 
+# Only if these parts of `jax.numpy` are inlined can a rule see the 0 in `jnp.where(mask, x, 0)`.
+_TAKE_CONSTANTS = ("_where", "_pad", "clip")
+
 
 def _inline(trace: "Interpreter", jaxpr: _jax.Jaxpr, operands: Sequence[Any]) -> list[Any]:
     return trace.run(jaxpr, operands)[0]
@@ -36,10 +39,20 @@ def _per_leaf(
     )
 
 
+def _sole_equation(jaxpr: _jax.Jaxpr) -> Any:
+    """Most of `jax.numpy` is a jit of one primitive, which needs no interpreter of its own."""
+    if len(jaxpr.eqns) == 1 and not (eqn := jaxpr.eqns[0]).primitive.multiple_results:
+        return eqn if (eqn.invars, eqn.outvars) == (jaxpr.invars, jaxpr.outvars) else None
+    return None
+
+
 def _jit(trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]) -> list[Any]:
     jaxpr = params["jaxpr"]
     shardings = (*params["in_shardings"], *params["out_shardings"])
-    if _jax.is_inlined(params) and all(s is _jax.UNSPECIFIED for s in shardings):
+    inlined = _jax.is_inlined(params) or params["name"] in _TAKE_CONSTANTS
+    if inlined and all(s is _jax.UNSPECIFIED for s in shardings):
+        if (eqn := _sole_equation(jaxpr.jaxpr)) and any(map(is_value, operands)):
+            return [trace.dispatch(eqn.primitive, operands, dict(eqn.params))]
         return _inline(trace, jaxpr, operands)
     staged, leaves, structure = stage(_run_body, jaxpr, (trace.run,), operands)
     if any(isinstance(const, jax.core.Tracer) for const in staged.consts):
@@ -101,6 +114,11 @@ def shard_map(
         return flat_trees[0].update([trace.box(x) for x in results])
 
 
+def _pvary(trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]) -> Any:
+    """Inside shard_map, marks an operand as differing between devices. It changes no numbers."""
+    return jax.tree.map(lambda leaf: _jax.pvary_p.bind(leaf, **params), operands[0])
+
+
 def _linear_solve(
     trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]
 ) -> list[Any]:
@@ -137,7 +155,8 @@ def _linear_solve(
     return [*x_structure.unflatten(solution), *aux]
 
 
-RULES: dict[Primitive, Callable[..., list[Any]]] = {
+RULES: dict[Primitive, Callable[..., Any]] = {
+    _jax.pvary_p: _pvary,
     primitives.jit_p: _jit,
     primitives.closed_call_p: _closed_call,
     primitives.linear_solve_p: _linear_solve,

@@ -5,12 +5,16 @@ Value's leaves. Where the Value is linear in its leaves the two agree, and a tan
 the same type. Elsewhere (LoRA's `w + a @ b`) tangents cross through `Value.differentiable_form`.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import linear_util
+from jax.extend.core.primitives import custom_jvp_call_p
 from jax.interpreters import ad
 
 from quax import _jax
@@ -29,6 +33,23 @@ def _is_linear(x: Any) -> bool:
     leaves, structure = jax.tree.flatten((x,))
     form, _ = trace_flat(lambda value: value.differentiable_form(), structure, leaves)
     return not form.eqns
+
+
+def _inexact_leaves(value: Value) -> list[Any]:
+    avals = map(jax.typeof, jax.tree.leaves(value))
+    return [aval for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
+
+
+def _check_linear(primal: Value) -> None:
+    """Refuses a type that looks like a factorisation, and has not said whether it is one."""
+    leaves = _inexact_leaves(primal)
+    unsure = type(primal).differentiable_form is Value.differentiable_form
+    if unsure and len(leaves) > 1 and {x.shape for x in leaves} != {aval_of(primal).shape}:
+        raise TypeError(
+            f"Cannot differentiate a custom derivative with respect to a {type(primal).__name__}, "
+            "which may not be linear in its leaves. Define its `differentiable_form` method, to "
+            "give the array that it stands for, or None if it is linear."
+        )
 
 
 def _array_form(value: Value) -> Any:
@@ -53,9 +74,11 @@ def _array_tangent(primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
     aval = aval_of(primal).to_tangent_aval()
     if symbolic_zeros and _is_zero(tangent):
         return SymbolicZero(aval)
-    if aval.dtype == jax.dtypes.float0:
+    if aval.dtype == jax.dtypes.float0 or not _inexact_leaves(primal):
         return ad.zeros_like_aval(aval)
     if _is_linear(primal):
+        if not _is_zero(tangent):
+            _check_linear(primal)
         return _instantiate(tangent)
     return jax.jvp(_array_form, (primal,), (_instantiate(tangent),))[1]
 
@@ -84,10 +107,34 @@ def _caller(
     return lambda *args: cls(level).call(lambda *boxed: call(fun, *boxed), args)
 
 
+class _GaveValue(TypeError):
+    pass
+
+
+def _plain_only(call: Callable[..., list[Any]], original: Any) -> Any:
+    def checked(*args: Any) -> list[Any]:
+        results = call(*args)
+        if any(map(is_value, results)):
+            raise _GaveValue(
+                "A custom_jvp gives plain arrays, but its derivative gives a Value that it closes "
+                "over. Pass that Value as an argument."
+            )
+        return results
+
+    return linear_util.wrap_init(checked, debug_info=original.debug_info)
+
+
 def custom_jvp(
     trace: "Interpreter", fun: Any, jvp: Any, operands: list[Any], *, symbolic_zeros: bool
 ) -> list[Any]:
     call_fun, call_jvp = _caller(trace, fun), _caller(trace, jvp)
+    if not any(map(is_value, operands)):
+        # Every relu in a LoRA model comes here. It needs no rebuilding unless it closes over a Value.
+        with contextlib.suppress(_GaveValue):
+            functions = _plain_only(call_fun, fun), _plain_only(call_jvp, jvp)
+            return custom_jvp_call_p.bind(
+                *operands, subfuns=functions, symbolic_zeros=symbolic_zeros
+            )
 
     def primal(*args: Any) -> list[Any]:
         return _outputs(call_fun(*args), args)
@@ -100,6 +147,11 @@ def custom_jvp(
         pairs = []
         for x, t in zip(_outputs(results[:half], args), results[half:]):
             fitted = passed_on.get((id(x), id(t)))
+            if type(t) is type(x) and jax.tree.structure(t) != jax.tree.structure(x):
+                raise ValueError(
+                    "A custom_jvp gave a result and a tangent of different structures: "
+                    f"{jax.tree.structure(x)} and {jax.tree.structure(t)}."
+                )
             if fitted is None and (_is_zero(t) or _is_linear(x)):
                 fitted = _leaf_tangent(x, t)
             pairs.append((plain(x), plain(t)) if fitted is None else (x, fitted))
@@ -110,10 +162,46 @@ def custom_jvp(
     return function(*operands)
 
 
+def _magnitude(cotangent: Any) -> Any:
+    """A cotangent as a plain array. It may have picked up a type from the residuals."""
+    leaves = jax.tree.leaves(cotangent)
+    is_wrapper = [jnp.shape(x) for x in leaves] == [aval_of(cotangent).shape]
+    return leaves[0] if is_wrapper and _is_linear(cotangent) else plain(cotangent)
+
+
+def _check_scales(cls: type["Interpreter"], pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Refuses cotangents whose leaves are off by a factor, as when kilometres meet metres.
+
+    A leaf's cotangent is right if each primal times its cotangent sums to the same type.
+    """
+
+    def pairing(primal: Any, cotangent: Any) -> Any:
+        operands = [cotangent] if primal is None else [cotangent, primal]
+        (total,) = cls().call(lambda *xs: [jnp.sum(functools.reduce(jnp.multiply, xs))], operands)
+        form = _array_form(total) if is_value(total) else None
+        return total if form is None else form
+
+    found = []
+    for pair in pairs:
+        if any(map(is_value, pair)) and not _is_zero(pair[1]):
+            # A type without these two rules leaves nothing to compare.
+            with contextlib.suppress(Exception):
+                found.append(jax.tree.structure(jax.eval_shape(pairing, *pair)))
+    if any(structure != found[0] for structure in found):
+        raise TypeError(
+            "Cannot differentiate this custom_vjp from outside `quaxify`: its arguments and "
+            f"results are on different scales, {found}. Convert them to matching units first, or "
+            "take the gradient inside, as `quaxify(jax.grad(f))`."
+        )
+
+
 def _leaf_cotangent(primal: Any, cotangent: Any) -> Any:
     """The cotangents of the leaves of `primal`, given that of the array it stands for."""
+    if primal is None:
+        return _magnitude(cotangent)
     if not _is_linear(primal):
-        return jax.vjp(_array_form, primal)[1](plain(cotangent))[0]
+        return jax.vjp(_array_form, primal)[1](_magnitude(cotangent))[0]
+    _check_linear(primal)
     fitted = _leaf_tangent(primal, cotangent)
     if fitted is None:
         raise TypeError(
@@ -135,7 +223,7 @@ def custom_vjp(
     symbolic_zeros: bool,
 ) -> list[Any]:
     call_fun, call_fwd = _caller(trace, fun), _caller(trace, fwd)
-    call_bwd = _caller(trace, bwd, _jax.call_bwd)
+    call_bwd, cls = _caller(trace, bwd, _jax.call_bwd), type(trace)
 
     def forward(*marked: Any) -> tuple[list[Any], Any]:
         args = [jax.tree.map(lambda leaf: leaf.value, x) for x in marked]
@@ -153,9 +241,9 @@ def custom_vjp(
         residuals, args, outputs = saved
         given = [_array_tangent(x, ct, symbolic_zeros) for x, ct in zip(outputs, cotangents)]
         results = call_bwd(*residuals, *given)
+        _check_scales(cls, [*zip(outputs, given), *zip(args, results)])
         return tuple(
-            None if _is_zero(ct) else plain(ct) if x is None else _leaf_cotangent(x, ct)
-            for x, ct in zip(args, results)
+            None if _is_zero(ct) else _leaf_cotangent(x, ct) for x, ct in zip(args, results)
         )
 
     function = jax.custom_vjp(lambda *args: _outputs(call_fun(*args)))

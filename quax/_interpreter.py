@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace
 
 from quax import _calls, _control_flow, _derivatives, _jax, _registry
-from quax._value import Value, is_value
+from quax._value import Value, aval_of, is_value
 
 _jax.hide_from_tracebacks(__file__)
 
@@ -19,7 +19,7 @@ class _QuaxTracer(jax.core.Tracer):
     __slots__ = ("value",)
 
     def __init__(self, trace: "Interpreter", value: Value) -> None:
-        super().__init__(trace, value.aval())
+        super().__init__(trace, aval_of(value))
         self.value = value
 
 

@@ -1,27 +1,41 @@
 """Every use of JAX's private modules, and every difference between the supported versions."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
 import jax
 import jax.extend.core as jex
-from jax._src import core, effects
+import numpy as np
+from jax._src import core, effects, hijax
 from jax._src.ad_checkpoint import remat_p
 from jax._src.array import ArrayImpl
+from jax._src.core import pvary_p
 from jax._src.export import _export
 from jax._src.interpreters import partial_eval
+from jax._src.lax.parallel import psum_invariant_p
 from jax._src.sharding_impls import UNSPECIFIED
 from jax._src.traceback_util import register_exclusion as hide_from_tracebacks
 from jax._src.util import weakref_lru_cache
 
-__all__ = ["UNSPECIFIED", "hide_from_tracebacks", "remat_p", "weakref_lru_cache"]
+__all__ = [
+    "UNSPECIFIED",
+    "hide_from_tracebacks",
+    "psum_invariant_p",
+    "pvary_p",
+    "remat_p",
+    "weakref_lru_cache",
+]
 
 Jaxpr = Any  # `Jaxpr` or `ClosedJaxpr`, which JAX 0.12 merges.
 
 # Checking for these is several times faster than checking for `jax.Array`.
 ARRAY_CLASSES = (ArrayImpl, core.Tracer)
+
+HiPrim: Any = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
+MappingSpec = hijax.MappingSpec
 
 _BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
 _trace_context = core.trace_ctx
@@ -142,8 +156,26 @@ def intercept_bind(primitive: jex.Primitive, handler: Callable[..., Any]) -> Non
     primitive.def_bind_with_trace(bind_with_trace)
 
 
-def refuse_as_operand(cls: type, refuse: Callable[[Any], Any]) -> None:
-    core.pytype_aval_mappings[cls] = refuse
+class _Refusal:
+    """An aval that raises its error as soon as anything looks at it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def __getattribute__(self, name: str) -> Any:
+        raise object.__getattribute__(self, "error")
+
+
+def refuse_as_operand(cls: type, explain: Callable[[Any], Exception]) -> None:
+    """Makes JAX raise `explain(x)` when it is given an instance of `cls` as an array."""
+
+    def typeof(x: Any) -> _Refusal:
+        # `bind` would replace the error with its own, so there it has to come a moment later.
+        if sys._getframe(2).f_code is core.Primitive.bind.__code__:
+            return _Refusal(explain(x))
+        raise explain(x)
+
+    core.pytype_aval_mappings[cls] = typeof
 
 
 def serialise_family(
@@ -164,3 +196,17 @@ def builds_jaxpr(code: CodeType) -> bool:
 
 def static_parameters(jitted: Any) -> tuple[str, ...]:
     return jitted._jit_info.static_argnames
+
+
+def known_scalar(x: Any) -> Any:
+    """The one number that fills `x`, if that is known while tracing, or else None."""
+    if not isinstance(x, core.Tracer):
+        values = np.unique(x)
+        return values[0] if len(values) == 1 else None
+    if not isinstance(x, partial_eval.DynamicJaxprTracer):
+        return None
+    if x.parent and x.parent.primitive.name in ("broadcast_in_dim", "convert_element_type"):
+        value = known_scalar(x.parent.in_tracers[0])
+        return None if value is None else value.astype(x.dtype)
+    constant = x.full_lower()
+    return None if constant is x else known_scalar(constant)

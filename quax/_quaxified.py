@@ -9,7 +9,7 @@ from jax.extend.core import Primitive, primitives, set_current_trace
 
 from quax import _calls, _control_flow, _jax, _registry
 from quax._interpreter import Interpreter
-from quax._value import is_value
+from quax._value import is_value, unchecked
 
 _jax.hide_from_tracebacks(__file__)
 
@@ -94,4 +94,4 @@ def quaxify(fn: Callable[..., Any], /, filter_spec: Any = True) -> Callable[...,
         area = quax.quaxify(jnp.multiply)(Unitful(2.0, meters), Unitful(3.0, meters))
         ```
     """
-    return Quaxified(fn, filter_spec)
+    return unchecked(Quaxified, fn=fn, filter_spec=filter_spec)

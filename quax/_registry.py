@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import plum
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from quax._value import Value, is_value
 
@@ -32,7 +33,7 @@ def _decided_by_type(hint: Any) -> bool:
 
 
 @functools.cache
-def _tolerant(rule: Callable[..., Any]) -> Callable[..., Any]:
+def tolerant(rule: Callable[..., Any]) -> Callable[..., Any]:
     """JAX keeps adding parameters that default to None. A rule need not name those."""
     parameters = inspect.signature(rule).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -52,11 +53,6 @@ class _Table:
         self.function = plum.Function(dispatcher)
         self.found: dict[tuple[type, ...], Callable[..., Any] | None] = {}
 
-    def add(self, rule: Callable[..., Any], precedence: int) -> None:
-        self.function.register(rule, precedence=precedence)
-        self.found.clear()
-        vars(self).pop("cacheable", None)
-
     @functools.cached_property
     def cacheable(self) -> bool:
         signatures = [method.signature for method in self.function.methods]
@@ -73,7 +69,7 @@ class _Table:
         if key in self.found:
             return self.found[key]
         try:
-            rule = _tolerant(self.function.resolve_method(tuple(operands))[0])
+            rule = tolerant(self.function.resolve_method(tuple(operands))[0])
         except plum.NotFoundLookupError:
             rule = None
         if self.cacheable:
@@ -102,22 +98,50 @@ def register(primitive: Primitive, /, *, precedence: int = 0) -> Callable[[Rule]
             return Meters(x.array + y.array)
         ```
     """
+    table = _table(primitive)
+
+    def decorate(rule: Rule) -> Rule:
+        table.function.register(rule, precedence=precedence)
+        _forget_lookups(table)
+        return rule
+
+    return decorate
+
+
+def register_mixed(primitive: Primitive, cls: type[Value], rule: Callable[..., Any]) -> None:
+    """Registers `rule` for any mix of `cls` and plain arrays with a `cls` among the first three.
+
+    One signature for each place of the first `cls`: they neither overlap nor match plain arrays.
+    """
+    table = _table(primitive)
+
+    def mixed(*operands: Any, **params: Any) -> Any:
+        return rule(*operands, **params)
+
+    mixed.__name__ = mixed.__qualname__ = f"{primitive}_{cls.__name__.lower()}"
+    for place in range(3):
+        signature = plum.Signature(*[ArrayLike] * place, cls, varargs=ArrayLike | cls)
+        table.function.register(mixed, signature, precedence=None)
+    _forget_lookups(table)
+
+
+def _table(primitive: Primitive) -> _Table:
     if not isinstance(primitive, Primitive):
         raise TypeError(
             f"quax.register takes a JAX primitive, such as `jax.lax.add_p`, not {primitive!r}. "
             "`jax.make_jaxpr` shows which primitives a function uses."
         )
+    if primitive not in _tables:
+        _tables[primitive] = _Table(primitive)
+    return _tables[primitive]
 
-    def decorate(rule: Rule) -> Rule:
-        global _registrations
-        if primitive not in _tables:
-            _tables[primitive] = _Table(primitive)
-        _tables[primitive].add(rule, precedence)
-        _registrations += 1
-        primitives_with_plain_rules.cache_clear()
-        return rule
 
-    return decorate
+def _forget_lookups(table: _Table) -> None:
+    global _registrations
+    _registrations += 1
+    table.found.clear()
+    vars(table).pop("cacheable", None)
+    primitives_with_plain_rules.cache_clear()
 
 
 def version() -> int:

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from quax import _jax
+
+Module = TypeVar("Module", bound=eqx.Module)
 
 ARRAY_LIKE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, bool, int, float, complex)
 
@@ -72,19 +74,19 @@ class ArrayValue(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.aval().shape
+        return aval_of(self).shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.aval().dtype
+        return aval_of(self).dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.aval().shape)
+        return len(aval_of(self).shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.aval().shape)
+        return math.prod(aval_of(self).shape)
 
 
 def is_value(x: object) -> bool:
@@ -97,11 +99,19 @@ def plain(x: Any) -> Any:
 
 
 def aval_of(x: Any) -> Any:
-    return x.aval() if is_value(x) else jax.typeof(x)
+    # Equinox would make the bound method a module, which costs more than most rules do.
+    return object.__getattribute__(x, "aval")() if is_value(x) else jax.typeof(x)
 
 
-def _refuse_as_operand(value: Value) -> NoReturn:
-    raise TypeError(
+def unchecked(cls: type[Module], **fields: Any) -> Module:
+    """Builds a module from fields known to be valid, without Equinox's slow constructor."""
+    module = object.__new__(cls)
+    vars(module).update(fields)
+    return module
+
+
+def _missed_boundary(value: Value) -> TypeError:
+    return TypeError(
         f"Encountered Quax value of type {type(value)}. Pass it across a `quax.quaxify` boundary "
         "before using it: create it outside, and give it to the quaxified function as an "
         "argument, as in `quax.quaxify(lambda x, y: x + y)(value, other)`. A Value that is "
@@ -109,4 +119,4 @@ def _refuse_as_operand(value: Value) -> NoReturn:
     )
 
 
-_jax.refuse_as_operand(Value, _refuse_as_operand)
+_jax.refuse_as_operand(Value, _missed_boundary)

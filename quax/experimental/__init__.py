@@ -1,0 +1,1 @@
+"""Parts of quax that follow experimental JAX interfaces, and change when those do."""

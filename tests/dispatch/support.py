@@ -1,0 +1,86 @@
+"""Small Values, and ways to call a function, that the quax tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import quax
+
+
+class Wrapper(quax.ArrayValue):
+    """Has no rules, so it materialises on first use."""
+
+    array: jax.Array
+
+    def aval(self):
+        return jax.typeof(self.array)
+
+    def materialise(self):
+        return self.array
+
+
+class Sticky(Wrapper):
+    """Spreads to the result of every primitive, and refuses to materialise."""
+
+    def materialise(self):
+        raise ValueError("Refusing to materialise Sticky.")
+
+    @staticmethod
+    def default(primitive, values, params):
+        result = primitive.bind(
+            *[x.array if isinstance(x, Sticky) else x for x in values], **params
+        )
+        return [Sticky(x) for x in result] if primitive.multiple_results else Sticky(result)
+
+
+def normal(seed, *shape):
+    return jax.numpy.asarray(np.random.default_rng(seed).normal(size=shape), "float32")
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares leaf by leaf, so a wrapped array matches a bare one."""
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        x, y = jax.numpy.asarray(x), jax.numpy.asarray(y)
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance)
+
+
+def _twice(fn):
+    def call(*args):
+        first, cached = fn(*args), fn(*args)
+        assert jax.tree.structure(first) == jax.tree.structure(cached)
+        assert_close(first, cached, 0)
+        return cached
+
+    return call
+
+
+def eager(fn):
+    return _twice(quax.quaxify(fn))
+
+
+def jit_outside(fn):
+    return _twice(jax.jit(quax.quaxify(fn)))
+
+
+def jit_inside(fn):
+    return _twice(quax.quaxify(jax.jit(fn)))
+
+
+# Each `run` quaxifies a function, and checks that a cached call agrees with the first.
+every_way = pytest.mark.parametrize("run", [eager, jit_outside, jit_inside])
+both_ways = pytest.mark.parametrize("run", [eager, jit_outside])
+
+
+def run_python(*arguments):
+    """Runs a fresh interpreter, for code that must not see this process's rules, or add to them."""
+    environment = {**os.environ, "PYTHONPATH": str(Path(quax.__file__).parents[1])}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,170 @@
+"""Values through scan, while, cond and checkpoint."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way, normal
+from jax import lax
+
+import quax
+from quax.examples.lora import LoraArray
+from quax.examples.structured_matrices import TridiagonalMatrix
+from quax.examples.unitful import Unitful, meters, seconds
+from quax.examples.zero import Zero
+
+X = normal(0, 2, 2)
+
+
+def by_scan(n, body, start):
+    return lax.scan(lambda carry, _: (body(carry), None), start, length=n)[0]
+
+
+def by_while(n, body, start):
+    return lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, body(c[1])), (0, start))[1]
+
+
+def by_fori(n, body, start):
+    return lax.fori_loop(0, n, lambda _, carry: body(carry), start)
+
+
+loops = pytest.mark.parametrize("loop", [by_scan, by_while])
+values = pytest.mark.parametrize(
+    "value",
+    [
+        Zero((2, 2), jnp.float32),
+        Wrapper(X),
+        TridiagonalMatrix(X[0, :1], X[1], X[0, 1:], allow_materialise=True),
+    ],
+    ids=["no leaves", "one leaf", "many leaves"],
+)
+
+
+@every_way
+def test_counting_from_zero(run):
+    assert_close(run(lambda z: by_fori(5, lambda c: c + 1, z))(Zero((), jnp.float32)), 5.0)
+
+
+@loops
+@values
+@pytest.mark.parametrize("n", [0, 3])
+def test_carry_changes_between_value_and_plain(loop, value, n):
+    def program(v):
+        decays = loop(n, lambda carry: carry + 1, v)
+        replaced = loop(n, lambda _: v, jnp.ones((2, 2)))
+        swapped = loop(n, lambda carry: (carry[1] + 1, carry[0]), (v, v))
+        return decays, replaced, swapped
+
+    assert_close(quax.quaxify(program)(value), program(value.materialise()))
+
+
+@loops
+@values
+def test_steady_carry_keeps_its_type(loop, value):
+    result = quax.quaxify(lambda v: loop(2, lambda c: (c[1], c[0]), (v, v)))(value)
+    assert type(result[0]) is type(value)
+    assert_close(result[0], value)
+
+
+@loops
+@every_way
+def test_units_in_a_carry(loop, run):
+    def fall(x, v, dt):
+        return loop(3, lambda x: x + v * dt, x)
+
+    speed = Unitful(2.0, {meters: 1, seconds: -1})
+    result = run(fall)(Unitful(1.0, meters), speed, Unitful(0.5, seconds))
+    assert result.units == {meters: 1}
+    assert_close(result, 4.0)
+
+
+@loops
+@both_ways
+@pytest.mark.parametrize("start", [1.0, Unitful(1.0, meters)])
+def test_units_may_not_grow_in_a_loop(loop, run, start):
+    with pytest.raises(TypeError, match="carry changed structure"):
+        run(lambda start, x: loop(3, lambda c: c * x, start))(start, Unitful(2.0, meters))
+
+
+def test_while_predicate_sees_values():
+    double = quax.quaxify(lambda x, limit: lax.while_loop(lambda x: x < limit, lambda x: 2 * x, x))
+    assert_close(double(Unitful(1.0, meters), Unitful(5.0, meters)), 8.0)
+    with pytest.raises(ValueError, match="units"):
+        double(Unitful(1.0, meters), Unitful(5.0, seconds))
+
+
+@both_ways
+@pytest.mark.parametrize("length", [0, 4])
+def test_scan_slices_and_stacks_values(run, length):
+    def program(xs):
+        return lax.scan(lambda c, x: (c + 1, x * x * c), 1.0, xs, reverse=True, unroll=2)
+
+    xs = normal(1, length, 2)
+    result = run(program)(Unitful(xs, meters))
+    assert result[1].units == {meters: 2}
+    assert_close(result, program(xs))
+
+
+def test_scan_over_a_value_with_a_static_shape():
+    def program(z):
+        return lax.scan(lambda c, x: (c + x + 1, x * c), jnp.ones(2), z)
+
+    carry, ys = quax.quaxify(program)(Zero((3, 2), jnp.float32))
+    assert_close((carry, ys), program(jnp.zeros((3, 2))))
+    stacked = quax.quaxify(lambda z: lax.map(lambda _: z, jnp.arange(3)))(Zero((2,), jnp.float32))
+    assert_close(stacked, jnp.zeros((3, 2)))
+
+
+def test_scan_over_stacked_lora_layers():
+    def program(weights):
+        return lax.scan(lambda x, w: (w @ x, None), X[0], weights)[0]
+
+    weights = normal(2, 3, 2, 2)
+    lora = LoraArray(weights, rank=1, key=jax.random.key(0))
+    assert_close(quax.quaxify(program)(lora), program(weights))
+
+
+@values
+@both_ways
+@pytest.mark.parametrize("order", [1, -1])
+def test_cond_reconciles_a_value_with_a_plain_array(value, run, order):
+    def program(flag, v):
+        return lax.cond(flag, *[lambda: v, lambda: jnp.ones((2, 2))][::order])
+
+    for flag in (True, False):
+        assert_close(run(program)(flag, value), program(flag, value.materialise()))
+
+
+@every_way
+def test_switch_keeps_a_common_type(run):
+    choose = run(lambda i, x: lax.switch(i, [jnp.negative, jnp.abs, lambda x: 3 * x], x))
+    for i, expected in enumerate([-X, jnp.abs(X), 3 * X]):
+        result = choose(i, Unitful(X, meters))
+        assert result.units == {meters: 1}
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize("other", [jnp.square, jnp.ones_like])
+def test_cond_arms_that_cannot_agree(other):
+    with pytest.raises(TypeError, match="same pytree structure"):
+        quax.quaxify(lambda x: lax.cond(True, jnp.abs, other, x))(Unitful(X, meters))
+
+
+def test_platform_dependent():
+    result = quax.quaxify(lambda x: lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos))
+    assert_close(result(Sticky(X)).array, jnp.cos(X))
+
+
+@every_way
+def test_checkpoint_keeps_the_type(run):
+    cube = jax.checkpoint(lambda x: jnp.sum(x * x * x))
+    value, gradient = run(jax.value_and_grad(cube))(Unitful(X, meters))
+    assert (value.units, gradient.units) == ({meters: 3}, {meters: 2})
+    assert_close((value, gradient), (jnp.sum(X**3), 3 * X**2))
+
+
+def test_checkpoint_still_recomputes():
+    def loss(x):
+        return quax.quaxify(jax.checkpoint(lambda x: jnp.sum(jnp.sin(jnp.sin(x)))))(x).array
+
+    assert_close(jax.grad(loss)(Sticky(X)), jnp.cos(jnp.sin(X)) * jnp.cos(X))
+    assert str(jax.make_jaxpr(jax.grad(loss))(Sticky(X))).count("= sin") == 3
