@@ -5,17 +5,20 @@ from axnt._init import init
 from axnt._managed import managed
 from axnt._packing import PackedState, pack, unpack
 from axnt._restores import restores
+from axnt._serialisation import deserialise_filter, serialise_filter
 from axnt._state import State
 
 __all__ = [
     "Boundary",
     "PackedState",
     "State",
+    "deserialise_filter",
     "implicit",
     "init",
     "managed",
     "pack",
     "restores",
+    "serialise_filter",
     "unpack",
     "unwrap",
 ]

@@ -14,10 +14,10 @@ from axnt._discovery import CHILDREN
 from axnt._implicit import Boundary, state_parameter
 from axnt._init import probe
 from axnt._scope import Restore, Scope, commit, read
-from axnt._sites import Site, call_site
+from axnt._sites import Site, call_site, definition
 from axnt._state import EMPTY, State, with_entries
 from axnt._store import PROBE
-from axnt._wrappers import supports_descriptors
+from axnt._wrappers import layers, supports_descriptors
 from quax import _jax
 from quax._interpreter import Interpreter
 from quax._value import is_value
@@ -89,7 +89,7 @@ def _run_wrapped(fn: Any, branch: str | None, call_with: Any, site: Site) -> Any
     state, result = fn(*args, **kwargs)
     if jax.tree.structure(state) != jax.tree.structure(with_entries(EMPTY, given)):
         raise TypeError(
-            f"The child called at {site} restored other keys when it ran than when it was traced. "
+            f"Other keys were restored at {site}, than when the child was first traced. "
             "What it restores may depend on its arguments, but on nothing else."
         )
     values = [
@@ -110,14 +110,14 @@ def _state_place(args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> 
 
 def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
     name = None if template is None else _BranchName(template, fn)
-    expected = state_parameter(fn)
+    expected, callee = state_parameter(fn), definition(layers(fn)[-1])
 
     @functools.wraps(fn)
     def child(*args: Any, **kwargs: Any) -> Any:
         place = _state_place(args, kwargs, expected)
         if place is None:
             return fn(*args, **kwargs)
-        site, trace = call_site(), _jax.current_trace()
+        site, trace = call_site(callee), _jax.current_trace()
         branch = None if name is None else name(args, kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_value)
         has_values = any(map(is_value, leaves))

@@ -9,8 +9,32 @@ from typing import Any
 import jax
 
 RESERVED = frozenset(
-    "any bool bf16 dict false fp16 fp32 fp64 func int8 int16 int32 int64 list program state "
-    "string tensor true tuple uint8 uint16 uint32 uint64".split()
+    [
+        "any",
+        "bool",
+        "bf16",
+        "dict",
+        "false",
+        "fp16",
+        "fp32",
+        "fp64",
+        "func",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "list",
+        "program",
+        "state",
+        "string",
+        "tensor",
+        "true",
+        "tuple",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+    ]
 )
 
 # coremltools names its own operations `mul_0`, `reduce_sum_3_axes_0` and so on.

@@ -16,7 +16,7 @@ from axnt import _carrying
 from axnt._discovery import BLOCKS
 from axnt._globals import MISSING, variable_for
 from axnt._scope import Restore, commit, read
-from axnt._sites import Site, call_site
+from axnt._sites import Site, call_site, definition
 from axnt._slots import Leaves, Slot, struct_of
 from axnt._wrappers import is_transform, layers, supports_descriptors
 from quax import _jax
@@ -132,7 +132,7 @@ def _save(
     restores, values = [], []
     for slot, old, value in zip(slots, before, after):
         if value is MISSING:
-            raise NameError(f"The block called at {site} deleted state {slot}. Assign it instead.")
+            raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
         leaves = slot.flatten(value, site)
         written = any(map(operator.is_not, leaves, old))
         restores.append(Restore(slot, site, written))
@@ -141,21 +141,22 @@ def _save(
             for leaf in leaves:
                 if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
                     raise RuntimeError(
-                        f"State {slot} was assigned inside a JAX transform that the block called "
-                        f"at {site} applies. Return the new value from the transformed function "
+                        f"State {slot} was assigned inside a JAX transform, in the call "
+                        f"at {site}. Return the new value from the transformed function "
                         "and assign it in the block, or make that function the block."
                     )
     commit(restores, values)
 
 
 def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> Callable[..., Any]:
-    namespace = _innermost(fn, list(declared)).__globals__
-    variables = [variable_for(namespace, key) for key in declared]
+    inner = _innermost(fn, list(declared))
+    callee = definition(inner)
+    variables = [variable_for(inner.__globals__, key) for key in declared]
     declarations = list(declared.values())
 
     @functools.wraps(fn)
     def block(*args: Any, **kwargs: Any) -> Any:
-        site, trace = call_site(), _jax.current_trace()
+        site, trace = call_site(callee), _jax.current_trace()
         slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
         before = read(slots, site)
         bindings = []

@@ -132,7 +132,7 @@ def _missing_boundary(slot: Slot, site: Site, staged: tuple[str, str] | None) ->
         )
     transform, function = staged
     raise NameError(
-        f"State {slot} is used at {site} inside `{function}`, which is traced by {transform} and "
+        f"State {slot} is used at {site}, inside `{function}`, which is traced by {transform} and "
         f"is missing 'state'. Put `@implicit` directly on `{function}`, below the transform, and "
         f"pass it the state. To call it from another step, add `@managed` on top and call "
         f"`{function}(..., x)`."
@@ -201,7 +201,7 @@ def _commit_batching(axis: Any, args: Any, dims: Any, restores: Any) -> tuple[li
     for (slot, site, _), axes in zip(written, _split(dims, _written_slots(restores))):
         if any(axis is not None for axis in axes):
             raise ValueError(
-                f"State {slot} is written at {site} under `jax.vmap`, with a value or a condition "
+                f"State {slot} is written at {site}, under `jax.vmap`, with a value or a condition "
                 "that differs across the batch. For one state per element, map the boundary: "
                 '`managed("streams")(jax.vmap(child))`, where `child` is `@implicit`. For one '
                 "shared state, reduce the value first, with `lax.pmean`."

@@ -3,10 +3,11 @@
 import os
 import sys
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox
 import jax
+from jax.extend import source_info_util
 
 import quax
 
@@ -14,23 +15,32 @@ _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (os.path.dirname(__file__), *quax.__path__, *jax.__path__, *equinox.__path__)
 )
+for _folder in _LIBRARIES[:2]:
+    # So that JAX, too, attributes each operation to the user's line and not to ours.
+    source_info_util.register_exclusion(_folder)
 
 
 class Site(NamedTuple):
     filename: str
     line: int
+    callee: str
 
     def __repr__(self) -> str:
-        return f"{self.filename}:{self.line}"
+        return f"{self.filename}:{self.line}, by {self.callee}"
 
 
 def is_library(code: CodeType) -> bool:
     return code.co_filename.startswith(_LIBRARIES)
 
 
-def call_site() -> Site:
+def definition(fn: Any) -> str:
+    name, code = getattr(fn, "__name__", repr(fn)), getattr(fn, "__code__", None)
+    return f"`{name}` ({code.co_filename}:{code.co_firstlineno})" if code else f"`{name}`"
+
+
+def call_site(callee: str) -> Site:
     """Where the user called the function that calls this one."""
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    return Site(frame.f_code.co_filename, frame.f_lineno, callee)

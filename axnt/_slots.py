@@ -131,10 +131,10 @@ class Slot:
         )
 
     def mismatch(self, value: Any, written_at: object, advice: str) -> TypeError:
-        found = "the given state has" if written_at is None else f"the call at {written_at} wrote"
+        found = "the given state has" if written_at is None else "was written as"
         return TypeError(
             f"State {self} is declared as {describe(self.template)}, but {found} "
-            f"{describe(value)}. {advice}"
+            f"{describe(value)}{f' at {written_at}' if written_at else ''}. {advice}"
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
 from axnt._keep import keep
@@ -36,8 +37,10 @@ class Store:
         trace = self.trace
         if trace is None:
             return [self._load(slot) for slot in slots]
+        # A probed child sees its parent's Values as plain arrays, so its defaults must match them.
+        box = _stand_in if PROBE_KEY in self.given and not trace.tag.has_values else trace.box
         with set_current_trace(trace.parent_trace):
-            return [[trace.box(x) for x in self._load(slot)] for slot in slots]
+            return [[box(x) for x in self._load(slot)] for slot in slots]
 
     def _branch(self, path: Path) -> State:
         if path not in self.branches:
@@ -98,6 +101,10 @@ class Store:
         old = jax.tree.leaves({path: self.started_from[path] for path in written})
         new, structure = jax.tree.flatten(written)
         return structure.unflatten(keep(old, new))
+
+
+def _stand_in(x: Any) -> Any:
+    return jnp.zeros(x.aval().shape, x.aval().dtype) if is_value(x) else x
 
 
 def _declared(slot: Slot) -> Leaves:

@@ -12,15 +12,9 @@ _JITTED = type(jax.jit(lambda: None))
 
 def layers(fn: Any) -> list[Any]:
     """`fn`, and each function that it wraps in turn."""
-    found = []
-
-    def visit(layer: Any) -> bool:
-        found.append(layer)
-        return False
-
     # A bound method forwards `__wrapped__` from its function, which would skip that function.
-    inner = inspect.unwrap(fn.__func__ if inspect.ismethod(fn) else fn, stop=visit)
-    return [*found, inner]
+    fn = fn.__func__ if inspect.ismethod(fn) else fn
+    return [fn, *layers(fn.__wrapped__)] if hasattr(fn, "__wrapped__") else [fn]
 
 
 def is_transform(layer: Any) -> bool:

@@ -135,7 +135,8 @@ def load(model: str, context: int) -> tuple[Decoder, Any]:
             if not name.endswith((".attn.bias", ".attn.masked_bias"))  # Stored causal masks.
         }
     sizes = config["n_layer"], config["n_head"], config["layer_norm_epsilon"]
-    return Decoder(weights, *sizes, context), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    return Decoder(weights, *sizes, context), tokenizer
 
 
 # Runs an entry point, by name, on its inputs, and gives the logits.

@@ -17,6 +17,11 @@ from quax._value import ArrayValue, plain
 
 _LIMITS = np.finfo(np.float16)
 _GROWING = (lax.reduce_sum_p, lax.reduce_prod_p, lax.cumsum_p, lax.square_p)
+# The converter mixes float32 constants into these.
+_FLOAT32_ONLY = (
+    *(lax.acosh_p, lax.asinh_p, lax.atanh_p, lax.cbrt_p, lax.round_p),
+    *(lax.cummin_p, lax.reduce_window_min_p),
+)
 _ARITHMETIC = (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p)
 _CHOOSING = (lax.select_n_p, lax.max_p, lax.min_p, lax.clamp_p, lax.pad_p)
 
@@ -74,7 +79,7 @@ class Half(ArrayValue):
         extreme = arithmetic and not any(isinstance(x, jax.core.Tracer) for x in unfit)
         if extreme or _grows(primitive, values, params) or any(jaxprs_in_params(params)):
             return primitive.bind(*map(plain, values), **params)
-        if arithmetic:
+        if arithmetic or primitive in _FLOAT32_ONLY:
             return Half(_narrow(primitive.bind(*map(plain, values), **params), False))
         operands = [_narrow(x, primitive in _CHOOSING) for x in values]
         narrowed = {key: np.dtype("float16") if _is_float32(x) else x for key, x in params.items()}

@@ -63,7 +63,7 @@ def check_program(jaxpr: _jax.Jaxpr) -> None:
             problem = "comes from Python, which Core ML cannot call. Compute it with JAX."
         if problem:
             where = source_info_util.summarize(eqn.source_info)
-            raise ValueError(f"A value of `{eqn.primitive}` at {where} {problem}")
+            raise ValueError(f"A value of `{eqn.primitive}`{where and ' at ' + where} {problem}")
 
 
 def uses_float16(jaxpr: _jax.Jaxpr) -> bool:

@@ -30,9 +30,12 @@ _HARMFUL_PASSES = {
     "canonicalize_inplace_pattern",  # Crashes on `state = x.sum()`.
     "cast_optimization",  # Drops int32 -> float32 -> int32.
     "fuse_conv_scale",  # Turns `c / conv(x)` into `conv(x) / c`.
+    "fuse_elementwise_to_batchnorm",  # Crashes on float16.
     "fuse_matmul_weight_bias",  # Loses the sign of `b - x @ w`.
     "select_optimization",  # Turns a mask into an addition, which lets NaN through.
 }
+
+_FRAGILE_SOURCES = ("slice_update", "read_state")
 
 
 def _module(program: Program) -> Any:
@@ -55,9 +58,9 @@ def _translate(module: Any, arguments: list[Any]) -> list[Any]:
         context.add_variable(parameter.get_name(), argument)
     try:
         return converter.process_block(context, main.body.blocks[0]) or []
-    except (ValueError, TypeError, NotImplementedError) as error:
+    except Exception as error:
         raise NotImplementedError(
-            f"This step uses an operation that cannot be converted to Core ML: {error}"
+            f"This step uses an operation that cannot be converted to Core ML: {error!r}"
         ) from error
 
 
@@ -68,16 +71,19 @@ def _operations(block: Any) -> Iterator[Any]:
             yield from _operations(inner)
 
 
-def _drop_epsilons(block: Any) -> None:
-    """MIL adds a constant inside `rsqrt` and `log` by default, and JAX does not."""
+def _mend(block: Any) -> None:
     for op in _operations(block):
-        if op.op_type in ("rsqrt", "log"):
+        if op.op_type == "reshape" and op.x.rank == 0 and op.x.op and op.x.op.op_type == "squeeze":
+            # Constant folding crashes on a squeeze to a scalar, which is undone here anyway.
+            op.set_inputs(x=op.x.op.x, no_check_var_types=True)
+        elif op.op_type in ("rsqrt", "log"):
+            # MIL adds an epsilon by default, and JAX does not.
             with op.enclosing_block:
                 op.set_inputs(epsilon=mb.const(val=op.epsilon.val * 0, before_op=op))
 
 
 def _write_state(state: Any, old: Any, new: Any, is_output: bool) -> None:
-    if is_output or new.val is not None or new.op.op_type in ("slice_update", "read_state"):
+    if is_output or new.val is not None or not new.op or new.op.op_type in _FRAGILE_SOURCES:
         # Core ML is reported to crash, or to lose the write, on each of these as they are.
         new = mb.add(x=mb.fill_like(ref_tensor=old, value=np.float16(0)), y=new)
     mb.coreml_update_state(state=state, value=new)
@@ -98,7 +104,7 @@ def convert(program: Program, function: Function, states: Mapping[str, Any], pat
         inputs = [block.inputs[each.name] for each in function.inputs]
         results = _translate(module, [*weights, *stored, *inputs])
         block.set_outputs([mb.identity(x=x) for x in results] or [mb.const(val=np.float32(0))])
-    _drop_epsilons(block)
+    _mend(block)
     mil_program = mil.Program()
     mil_program.add_function("main", block)
     pipeline = stablehlo_coreml.build_pass_pipeline()

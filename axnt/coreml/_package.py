@@ -35,6 +35,7 @@ def read_layout(path: Path) -> Layout:
 def write_layout(path: Path, layout: Layout) -> None:
     spec = ct.utils.load_spec(str(path / _SPEC))
     spec.description.metadata.userDefined[METADATA_KEY] = layout.to_json()
+    (path / _SPEC).unlink()  # coremltools leaves it readable by its owner alone.
     (path / _SPEC).write_bytes(spec.SerializeToString())
 
 

@@ -72,6 +72,15 @@ def _pow(x: Any, y: Any) -> Any:
     return x * x if is_square else lax.pow(x, jnp.asarray(y, x.dtype))
 
 
+def _divide(primitive: Primitive, x: Any, y: Any) -> Any:
+    """The converter divides magnitudes, and the lowest int32 has none."""
+    if jax.typeof(x).dtype != jnp.int32:
+        return primitive.bind(x, y)
+    lowest = jnp.equal(x, np.iinfo(np.int32).min).astype(jnp.int32)
+    result = primitive.bind(x + lowest * jnp.abs(y), y)
+    return result - lowest * jnp.sign(y) if primitive is lax.div_p else result
+
+
 def _log1p(x: Any, **_: Any) -> Any:
     return jnp.where(abs(x) < 0.01, x * (1 + x * (x / 3 - 0.5)), jnp.log(1 + x))
 
@@ -95,6 +104,8 @@ _REWRITES: dict[Primitive, Callable[..., Any]] = {
     lax.cummax_p: functools.partial(_cumulative, lax.cummax_p, lax.max),
     lax.cummin_p: functools.partial(_cumulative, lax.cummin_p, lax.min),
     lax.cumsum_p: functools.partial(_cumulative, lax.cumsum_p, lax.add),
+    lax.div_p: functools.partial(_divide, lax.div_p),
+    lax.rem_p: functools.partial(_divide, lax.rem_p),
     lax.expm1_p: _expm1,
     lax.log1p_p: _log1p,
     lax.optimization_barrier_p: lambda *xs: list(xs),
@@ -118,6 +129,9 @@ class Rewriter(Interpreter):
             return _REWRITES[primitive](*operands, **params)
         if primitive in _CALLS:
             return self.run(params["jaxpr"], operands)[0]
+        if platforms := params.get("branches_platforms"):
+            portable = next(i for i, names in enumerate(platforms) if not names or "cpu" in names)
+            return self.run(params["branches"][portable], operands[1:])[0]
         return BUILT_IN_RULES[primitive](self, operands, params)
 
     def _call_primal(self, primitive: Primitive, fun: Any, *rest: Any, **params: Any) -> Any:

@@ -35,6 +35,7 @@ def _converts(x: Any, indices: Any, updates: Any, dims: Any, clip: bool) -> bool
 def scatter(primitive: Primitive, x: Any, indices: Any, updates: Any, **params: Any) -> Any:
     """Writes one window at a time with `dynamic_update_slice`."""
     dims, clip = params["dimension_numbers"], params["mode"] == lax.GatherScatterMode.CLIP
+    x, updates = jnp.asarray(x), jnp.asarray(updates)
     if _converts(x, indices, updates, dims, clip):
         return primitive.bind(x, indices, updates, **params)
     grid, count = indices.shape[:-1], math.prod(indices.shape[:-1])

@@ -1,0 +1,85 @@
+"""Verification has to be able to fail."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from axnt import coreml, implicit, restores
+from axnt.coreml import _mil, _runtime
+from axnt.coreml._simulator import ops
+from axnt.coreml._tools import ct
+
+x = np.array([1.0, -2.0], np.float32)
+
+
+@implicit
+@restores(first=np.zeros(2, np.float16), second=np.zeros(2, np.float16))
+def step(x):
+    global first, second
+    first += x.astype(jnp.float16)
+    second += jnp.square(x).astype(jnp.float16)
+    return x
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(_runtime.sys, "platform", "linux")  # Only the simulator names overflows.
+    return tmp_path / "model.mlpackage"
+
+
+def damaged(path, damage):
+    coreml.export(step, x, path=path)
+    file = path / "Data/com.apple.CoreML/model.mlmodel"
+    spec = ct.utils.load_spec(str(file))
+    (block,) = spec.mlProgram.functions["main"].block_specializations.values()
+    damage(block.operations, [op for op in block.operations if op.type == "write_state"])
+    file.write_bytes(spec.SerializeToString())
+
+
+def test_two_states_swapped(path):
+    def swap(operations, writes):
+        a, b = (op.inputs["input"].arguments[0] for op in writes)
+        a.name, b.name = b.name, a.name
+
+    damaged(path, swap)
+    with pytest.raises(coreml.VerificationError, match="step 1 of 'main': state 'first' is 4.0"):
+        coreml.verify(step, path, [x, x])
+
+
+def test_a_dropped_write(path):
+    damaged(path, lambda operations, writes: operations.remove(writes[1]))
+    with pytest.raises(coreml.VerificationError, match="step 2 of 'main': state 'second' is 0.0"):
+        coreml.verify(step, path, [0 * x, x])
+
+
+def test_an_overflow_stops_the_export_and_names_the_op(path):
+    growing = implicit(lambda x: {"y": jnp.exp(x) / 1000})
+    with pytest.raises(coreml.VerificationError, match="step 1.*output 'y'.*overflow was in exp"):
+        coreml.export(growing, 12 * x, path=path, precision="float16")
+    assert not path.exists()
+    report = coreml.export(growing, 12 * x, path=path, precision="float16", verify=False)
+    assert not report.verification and "unverified" in str(report)
+
+
+def test_an_example_of_zeros_still_finds_a_fault(path, monkeypatch):
+    write = _mil._write_state
+    monkeypatch.setattr(
+        _mil, "_write_state", lambda state, old, new, _: write(state, old, old, True)
+    )
+    with pytest.raises(coreml.VerificationError, match="state 'first'"):
+        coreml.export(step, 0 * x, path=path)
+
+
+def test_another_model_is_not_mistaken_for_this_one(path):
+    coreml.export(step, x, path=path)
+    with pytest.raises(coreml.VerificationError, match="lacks state 'third'"):
+        coreml.verify(implicit(restores(third=0.0)(lambda x: x)), path, [x])
+    with pytest.raises(ValueError, match="nothing would be compared"):
+        coreml.verify(step, path, [])
+
+
+def test_what_the_simulator_cannot_run_is_unverified(path, monkeypatch):
+    monkeypatch.delitem(ops.OPS, "tanh")
+    with pytest.warns(UserWarning, match="unverified.*tanh"):
+        report = coreml.export(implicit(lambda x: jnp.tanh(x)), x, path=path)
+    assert not report.verification

@@ -1,0 +1,180 @@
+import dataclasses
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, eager_and_jitted, raises_each_time
+
+from axnt import implicit, init, managed, restores
+
+any_child = pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["bare", "jitted"])
+
+
+@restores(total=0.0)
+def add(x):
+    global total
+    total += x
+    return total
+
+
+@restores(calls=0)
+def tick():
+    global calls
+    calls += 1
+
+
+@restores(rng=jax.random.key(0))
+def draw():
+    global rng
+    rng, key = jax.random.split(rng)
+    return jax.random.uniform(key)
+
+
+@eager_and_jitted
+@any_child
+def test_branches_nest_and_flat_children_share(wrap, inner):
+    leaf = managed("leaf")(inner(implicit(add)))
+    middle = managed("a.b")(inner(implicit(lambda x: leaf(..., x) + add(2 * x))))
+    flat = managed(inner(implicit(tick)))
+    step = wrap(implicit(lambda x: (flat(state=...), middle(..., x=x))[1]))
+    state = {"a.b": {"spare": 9.0}}
+    for _ in range(3):
+        state, y = step(state, 1.0)
+    branch = state["a.b"]
+    assert (state.calls, branch.leaf.total, branch.total, branch.spare, y) == (3, 3, 6, 9, 9)
+    assert leaf({"total": 1.0}, 1.0)[0].total == 2
+
+
+@eager_and_jitted
+@any_child
+def test_four_layers_get_four_caches_or_an_error(wrap, inner):
+    layer = inner(implicit(lambda i, x: add(x)))
+
+    def model(child):
+        return wrap(implicit(lambda x: [child(..., i, x * i) for i in range(4)]))
+
+    state, _ = model(managed("attn{i}")(layer))(None, 1.0)
+    assert [state[f"attn{i}"].total for i in range(4)] == [0, 1, 2, 3]
+    shared = model(managed("attn")(layer))
+    raises_each_time(RuntimeError, "'attn' was already restored", shared, None, 1.0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    gain: float
+    name: str = dataclasses.field(metadata={"static": True})
+
+    @managed("{self.name}")
+    @jax.jit
+    @implicit
+    def __call__(self, x):
+        return add(self.gain * x)
+
+
+@eager_and_jitted
+def test_each_instance_has_its_own_branch(wrap):
+    step = wrap(implicit(lambda x: Layer(3.0, "b")(..., Layer(2.0, "a")(..., x))))
+    state, _ = step(step(None, 1.0)[0], 1.0)
+    assert (state.a.total, state.b.total) == (4, 18)
+
+
+@eager_and_jitted
+@any_child
+def test_collisions_in_either_order(wrap, inner):
+    flat = managed(inner(implicit(add)))
+    one, other = managed("b")(inner(implicit(add))), managed("b")(inner(implicit(tick)))
+    named_as_key = managed("total")(inner(implicit(tick)))
+    for pair in [
+        (lambda: flat(..., 1.0), lambda: add(1.0)),
+        (lambda: one(..., 1.0), lambda: other(...)),
+        (lambda: named_as_key(...), lambda: add(1.0)),
+    ]:
+        for order in (pair, pair[::-1]):
+            step = wrap(implicit(lambda order=order: [call() for call in order]))
+            raises_each_time(RuntimeError, "already restored", step, None)
+
+
+@any_child
+def test_a_flat_child_does_not_make_its_parent_retrace(inner):
+    child, traces = managed(inner(implicit(add))), []
+
+    @jax.jit
+    @implicit
+    def parent(x):
+        traces.append(tick())
+        return child(..., x)
+
+    state = init(parent, 1.0)
+    traces.clear()
+    for _ in range(4):
+        state, y = parent(state, 1.0)
+    assert (len(traces), y) == (1, 4)
+
+
+def test_a_jitted_child_of_100_layers_is_traced_twice():
+    traces = []
+
+    @managed("layer{i}")
+    @jax.jit
+    @implicit
+    def layer(i, x):
+        traces.append(None)
+        return add(x)
+
+    jax.eval_shape(implicit(lambda x: [layer(..., i, x) for i in range(100)]), None, jnp.ones(()))
+    assert len(traces) == 2
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("axis", [0, 1])
+def test_streams_under_vmap(wrap, axis):
+    @implicit
+    @restores(sums=np.zeros(2, np.float32))
+    def child(x):
+        global sums
+        sums += x
+
+    streams = managed("streams")(jax.vmap(child, axis, axis))
+    step, xs = wrap(implicit(lambda xs: streams(..., xs))), jnp.arange(6.0).reshape(3, 2)
+    xs = jnp.moveaxis(xs, 0, axis)
+    assert_close(step(step(None, xs)[0], xs)[0].streams.sums, 2 * xs)
+
+
+@eager_and_jitted
+@any_child
+def test_keys_are_folded_with_the_branch_names(wrap, inner):
+    child = managed("drop{i}")(inner(implicit(lambda i: draw())))
+    outer = managed("outer")(inner(implicit(lambda: [child(..., 0), child(..., 1)])))
+    step = wrap(implicit(lambda: outer(...)))
+    expected = []
+    for i in range(2):
+        key = jax.random.fold_in(jax.random.key(0), zlib.crc32(f"drop{i}".encode()))
+        key = jax.random.fold_in(key, zlib.crc32(b"outer"))
+        expected.append(jax.random.uniform(jax.random.split(key)[1]))
+    assert expected[0] != expected[1]
+    assert step(None)[1] == step(init(step))[1] == expected
+
+
+def test_a_bare_child_runs_eagerly():
+    child = managed("c")(implicit(lambda x: "high" if add(x) > 1 else "low"))
+    assert implicit(lambda x: child(..., x))(None, 2.0)[1] == "high"
+
+
+def test_bad_branch_names():
+    child = implicit(lambda i: tick())
+    with pytest.raises(ValueError, match="'j'"):
+        managed("layer{j}")(child)
+    step = implicit(lambda i: managed("layer{i}")(child)(..., i))
+    raises_each_time(TypeError, "traced value", jax.jit(step), None, 0)
+    raises_each_time(TypeError, "address", step, None, object())
+
+
+@any_child
+def test_a_child_needs_a_boundary_above_it(inner):
+    child = managed("c")(inner(implicit(add)))
+    raises_each_time(NameError, "'c/total'.*@implicit", child, ..., 1.0)
+    hidden = jax.jit(lambda x: child(..., x))
+    raises_each_time(NameError, "missing 'state'", implicit(lambda x: hidden(x)), None, 1.0)
