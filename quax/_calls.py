@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 from quax import _jax
+from quax._derivatives import check_alike, is_linear
 from quax._staging import stage, trace_flat
 from quax._value import aval_of, is_value, plain
 
@@ -119,6 +120,11 @@ def _pvary(trace: "Interpreter", operands: list[Any], params: Mapping[str, Any])
     return jax.tree.map(lambda leaf: _jax.pvary_p.bind(leaf, **params), operands[0])
 
 
+def _vector(x: Any) -> Any:
+    """`x` in a form whose leaves JAX may treat as a vector."""
+    return _elementwise_or_plain(x) if is_linear(x) else plain(x)
+
+
 def _linear_solve(
     trace: "Interpreter", operands: list[Any], params: Mapping[str, Any]
 ) -> list[Any]:
@@ -126,12 +132,12 @@ def _linear_solve(
     jaxprs, consts, b = params["jaxprs"], {}, operands
     for name, length in zip(jaxprs._fields, params["const_lengths"]):
         consts[name], b = b[:length], b[length:]
-    b_leaves, b_structure = jax.tree.flatten([_elementwise_or_plain(x) for x in b])
+    b_leaves, b_structure = jax.tree.flatten([_vector(x) for x in b])
 
     def apply(name: str, structure: Any, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         arguments = [*consts[name], *structure.unflatten(leaves)]
         results = _inline(trace, getattr(jaxprs, name), arguments)
-        return [_elementwise_or_plain(x) for x in results[: len(b)]], results[len(b) :]
+        return [_vector(x) for x in results[: len(b)]], results[len(b) :]
 
     def solver(name: str) -> Callable[..., tuple[list[Any], list[Any]]]:
         def solve(_: Any, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -145,8 +151,15 @@ def _linear_solve(
         jax.tree.structure(tuple(b_leaves)),
         b_leaves,
     )
+
+    def matvec(leaves: Sequence[Any]) -> list[Any]:
+        products, _ = apply("matvec", x_structure, leaves)
+        for product, target in zip(products, b):
+            check_alike(product, target, "A linear solve has a product and a right-hand side")
+        return jax.tree.leaves(products)
+
     solution, aux = lax.custom_linear_solve(
-        lambda leaves: jax.tree.leaves(apply("matvec", x_structure, leaves)[0]),
+        matvec,
         b_leaves,
         solver("solve"),
         None if jaxprs.transpose_solve is None else solver("transpose_solve"),

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 from quax import _jax
-from quax._settling import Settler, structures
+from quax._settling import Settler, forms
 from quax._staging import call_staged
 from quax._value import aval_of, is_value, plain
 
@@ -43,13 +43,17 @@ def _scan(
         def body(carried: Outcome, x: list[Any]) -> tuple[Outcome, list[Any]]:
             carry, extra = carried
             settler.require_plain("xs", _misshapen(x, x_shapes))
+            if settler.changed:
+                return carried, []
             results, extra = run(jaxpr, [*consts, *carry, *x], extra)
-            carry = settler.match("carry", structures(carry), results[:n_carry])
+            carry = settler.match("carry", forms(carry), results[:n_carry])
             return (carry, extra), settler.apply("ys", results[n_carry:])
 
         stacked = settler.apply("xs", xs)
         leading = [{jax.typeof(leaf).shape[:1] for leaf in jax.tree.leaves(x)} for x in stacked]
         settler.require_plain("xs", [i for i, sizes in enumerate(leading) if sizes - {(length,)}])
+        if settler.changed:
+            return [], extra
         start = settler.apply("carry", init), extra
         (carry, final), ys = lax.scan(
             body, start, stacked, length, reverse=params["reverse"], unroll=params["unroll"]
@@ -73,7 +77,7 @@ def _while(
 
         def body(carried: Outcome) -> Outcome:
             results, extra = run(jaxpr, [*operands[n_cond:n_consts], *carried[0]], carried[1])
-            return settler.match("carry", structures(carried[0]), results), extra
+            return settler.match("carry", forms(carried[0]), results), extra
 
         return lax.while_loop(predicate, body, (settler.apply("carry", operands[n_consts:]), extra))
 
@@ -92,7 +96,7 @@ def _cond(
         def branch(jaxpr: _jax.Jaxpr) -> Outcome:
             results, final = run(jaxpr, args, extra)
             results = settler.apply("results", results)
-            first.append(first[0] if first else structures(results))
+            first.append(first[0] if first else forms(results))
             return settler.match("results", first[0], results), final
 
         arms = [functools.partial(branch, each) for each in (jaxpr, *params["branches"])]

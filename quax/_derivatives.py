@@ -27,12 +27,19 @@ if TYPE_CHECKING:
 _jax.hide_from_tracebacks(__file__)
 
 
-def _is_linear(x: Any) -> bool:
+def is_linear(x: Any) -> bool:
     if not is_value(x):
         return True
     leaves, structure = jax.tree.flatten((x,))
     form, _ = trace_flat(lambda value: value.differentiable_form(), structure, leaves)
     return not form.eqns
+
+
+def check_alike(x: Any, y: Any, subject: str) -> None:
+    """Refuses two Values of one type whose leaves mean different things, as in km and m."""
+    structures: list[Any] = [jax.tree.structure(x), jax.tree.structure(y)]
+    if type(x) is type(y) and structures[0] != structures[1]:
+        raise ValueError(f"{subject} of different structures: {structures[0]} and {structures[1]}.")
 
 
 def _inexact_leaves(value: Value) -> list[Any]:
@@ -76,7 +83,7 @@ def _array_tangent(primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
         return SymbolicZero(aval)
     if aval.dtype == jax.dtypes.float0 or not _inexact_leaves(primal):
         return ad.zeros_like_aval(aval)
-    if _is_linear(primal):
+    if is_linear(primal):
         if not _is_zero(tangent):
             _check_linear(primal)
         return _instantiate(tangent)
@@ -89,15 +96,15 @@ def _leaf_tangent(primal: Any, tangent: Any) -> Any:
         return zero_from_primal(primal, symbolic_zeros=True)
     if not is_value(primal):
         return plain(tangent)
-    leaves, structure = jax.tree.flatten(primal)
+    leaves = jax.tree.leaves(primal)
     given = jax.tree.leaves(tangent if type(tangent) is type(primal) else plain(tangent))
     fits = [jnp.shape(x) for x in leaves] == [jnp.shape(x) for x in given]
-    return structure.unflatten(given) if fits else None
+    return jax.tree.unflatten(jax.tree.structure(primal), given) if fits else None
 
 
 def _outputs(results: Sequence[Any], operands: Sequence[Any] = ()) -> list[Any]:
     """An array's tangent cannot be shared out among non-linear leaves, unless it is an input's."""
-    return [x if any(x is y for y in operands) or _is_linear(x) else plain(x) for x in results]
+    return [x if any(x is y for y in operands) or is_linear(x) else plain(x) for x in results]
 
 
 def _caller(
@@ -129,7 +136,7 @@ def custom_jvp(
 ) -> list[Any]:
     call_fun, call_jvp = _caller(trace, fun), _caller(trace, jvp)
     if not any(map(is_value, operands)):
-        # Every relu in a LoRA model comes here. It needs no rebuilding unless it closes over a Value.
+        # Every relu in a LoRA model comes here. Only closing over a Value makes it any work.
         with contextlib.suppress(_GaveValue):
             functions = _plain_only(call_fun, fun), _plain_only(call_jvp, jvp)
             return custom_jvp_call_p.bind(
@@ -147,12 +154,8 @@ def custom_jvp(
         pairs = []
         for x, t in zip(_outputs(results[:half], args), results[half:]):
             fitted = passed_on.get((id(x), id(t)))
-            if type(t) is type(x) and jax.tree.structure(t) != jax.tree.structure(x):
-                raise ValueError(
-                    "A custom_jvp gave a result and a tangent of different structures: "
-                    f"{jax.tree.structure(x)} and {jax.tree.structure(t)}."
-                )
-            if fitted is None and (_is_zero(t) or _is_linear(x)):
+            check_alike(x, t, "A custom_jvp gave a result and a tangent")
+            if fitted is None and (_is_zero(t) or is_linear(x)):
                 fitted = _leaf_tangent(x, t)
             pairs.append((plain(x), plain(t)) if fitted is None else (x, fitted))
         return [x for x, _ in pairs], [t for _, t in pairs]
@@ -166,7 +169,7 @@ def _magnitude(cotangent: Any) -> Any:
     """A cotangent as a plain array. It may have picked up a type from the residuals."""
     leaves = jax.tree.leaves(cotangent)
     is_wrapper = [jnp.shape(x) for x in leaves] == [aval_of(cotangent).shape]
-    return leaves[0] if is_wrapper and _is_linear(cotangent) else plain(cotangent)
+    return leaves[0] if is_wrapper and is_linear(cotangent) else plain(cotangent)
 
 
 def _check_scales(cls: type["Interpreter"], pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -181,7 +184,7 @@ def _check_scales(cls: type["Interpreter"], pairs: Sequence[tuple[Any, Any]]) ->
         form = _array_form(total) if is_value(total) else None
         return total if form is None else form
 
-    found = []
+    found: list[Any] = []
     for pair in pairs:
         if any(map(is_value, pair)) and not _is_zero(pair[1]):
             # A type without these two rules leaves nothing to compare.
@@ -199,7 +202,7 @@ def _leaf_cotangent(primal: Any, cotangent: Any) -> Any:
     """The cotangents of the leaves of `primal`, given that of the array it stands for."""
     if primal is None:
         return _magnitude(cotangent)
-    if not _is_linear(primal):
+    if not is_linear(primal):
         return jax.vjp(_array_form, primal)[1](_magnitude(cotangent))[0]
     _check_linear(primal)
     fitted = _leaf_tangent(primal, cotangent)

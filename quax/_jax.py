@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import core, effects, hijax
+from jax._src import core, dtypes, effects, hijax
 from jax._src.ad_checkpoint import remat_p
 from jax._src.array import ArrayImpl
 from jax._src.core import pvary_p
@@ -53,7 +53,7 @@ def staged_for(trace: Any) -> tuple[str, str] | None:
     """If `trace` builds a jaxpr: the transform that asked for it, and the function's name."""
     if not isinstance(trace, partial_eval.DynamicJaxprTrace):
         return None
-    info = trace.frame.debug_info
+    info: Any = trace.frame.debug_info
     return info.traced_for, info.func_name
 
 
@@ -169,13 +169,14 @@ class _Refusal:
 def refuse_as_operand(cls: type, explain: Callable[[Any], Exception]) -> None:
     """Makes JAX raise `explain(x)` when it is given an instance of `cls` as an array."""
 
-    def typeof(x: Any) -> _Refusal:
+    def typeof(x: Any) -> Any:
         # `bind` would replace the error with its own, so there it has to come a moment later.
         if sys._getframe(2).f_code is core.Primitive.bind.__code__:
             return _Refusal(explain(x))
         raise explain(x)
 
     core.pytype_aval_mappings[cls] = typeof
+    dtypes.register_canonicalize_value_handler(cls, None)
 
 
 def serialise_family(
@@ -186,7 +187,8 @@ def serialise_family(
     The public call needs each class to exist before loading, which a fresh process cannot arrange.
     """
     _export.serialization_registry[cls] = name, lambda _: json.dumps(fields).encode()
-    _export.deserialization_registry.setdefault(name, (cls, json.loads, build))
+    loader: Any = cls, json.loads, build
+    _export.deserialization_registry.setdefault(name, loader)
 
 
 def builds_jaxpr(code: CodeType) -> bool:

@@ -15,6 +15,8 @@ _jax.hide_from_tracebacks(__file__)
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
+_LOOKS = ("__module__", "__name__", "__qualname__", "__doc__")
+
 HIGHER_ORDER = frozenset(
     [
         *_calls.RULES,
@@ -33,30 +35,15 @@ class _Dispatcher(Interpreter):
         return bool(ruled) and (primitive in ruled or primitive in HIGHER_ORDER)
 
 
-class _Wrapped:
-    """An attribute that the class has of its own, and an instance takes from its function."""
-
-    def __init__(self, name: str, own: Any) -> None:
-        self.name, self.own = name, own
-
-    def __get__(self, instance: Any, owner: type) -> Any:
-        return self.own if instance is None else getattr(instance.fn, self.name, self.own)
-
-
 class Quaxified(eqx.Module, Generic[Fn]):
+    """A function that takes Values. See `quaxify`."""
+
     fn: Fn
     filter_spec: Any = eqx.field(static=True)
-
-    __doc__ = _Wrapped("__doc__", "A function that takes Values. See `quaxify`.")  # type: ignore[assignment]
 
     @property
     def __wrapped__(self) -> Fn:
         return self.fn
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__"):
-            return getattr(self.fn, name)
-        raise AttributeError(f"A quaxified function has no attribute {name!r}")
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else eqx.Partial(self, instance)
@@ -68,7 +55,7 @@ class Quaxified(eqx.Module, Generic[Fn]):
             return call[0](*args, **kwargs)
         trace = _Dispatcher()
         if spec is True:
-            fn, args, kwargs = structure.unflatten([trace.box(x) for x in leaves])
+            fn, args, kwargs = jax.tree.unflatten(structure, map(trace.box, leaves))
         else:
             chosen, rest = eqx.partition(call, spec, is_leaf=is_value)
             boxed = jax.tree.map(trace.box, chosen, is_leaf=is_value)
@@ -94,4 +81,5 @@ def quaxify(fn: Callable[..., Any], /, filter_spec: Any = True) -> Callable[...,
         area = quax.quaxify(jnp.multiply)(Unitful(2.0, meters), Unitful(3.0, meters))
         ```
     """
-    return unchecked(Quaxified, fn=fn, filter_spec=filter_spec)
+    looks = {name: getattr(fn, name) for name in _LOOKS if hasattr(fn, name)}
+    return unchecked(Quaxified, fn=fn, filter_spec=filter_spec, **looks)

@@ -1,11 +1,19 @@
-"""Reconciles Values with plain arrays where control flow needs one structure for both."""
+"""Reconciles Values with plain arrays where control flow needs one structure for both.
+
+The array takes the Value's type if that type's own `select_n` can pick between the two. Failing
+that, the Value is materialised.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
 
-from quax import _jax
+from quax import _jax, _registry
+from quax._staging import trace_flat
 from quax._value import is_value
 
 _jax.hide_from_tracebacks(__file__)
@@ -13,59 +21,104 @@ _jax.hide_from_tracebacks(__file__)
 T = TypeVar("T")
 
 
-class _Retry(Exception):
-    pass
+class Form(NamedTuple):
+    """A Value without its data, which can outlive the trace that it came from."""
+
+    structure: Any
+    avals: list[Any]
+
+
+def forms(items: Sequence[Any]) -> list[Form | None]:
+    """None stands for a plain array."""
+    return [_form(x) if is_value(x) else None for x in items]
+
+
+def _form(value: Any) -> Form:
+    leaves, structure = jax.tree.flatten(value)
+    return Form(structure, [jax.typeof(leaf) for leaf in leaves])
+
+
+def _promote(x: Any, form: Form) -> Any:
+    """`x` in the given form, or as it is if the type's rules refuse, or give something else."""
+    if is_value(x):
+        return x
+    try:
+        operands = [np.False_, x, form.structure.unflatten(map(ad.zeros_like_aval, form.avals))]
+        if rule := _registry.find_rule(lax.select_n_p, operands):
+            picked = rule(*operands)
+        else:
+            picked = _registry.find_default(operands)(lax.select_n_p, operands, {})
+    except Exception:
+        return x
+    return picked if jax.tree.structure(picked) == form.structure else x
 
 
 class Settler:
-    """Remembers the positions that have to be plain. Each new one restarts the tracing."""
+    """Remembers the form that each position has to take. A change means tracing again."""
 
     def __init__(self, problem: str) -> None:
         self.problem = problem
-        self.plain: set[tuple[Hashable, int]] = set()
+        # A position goes from absent to a form, or from either to None, so the attempts end.
+        self.settled: dict[tuple[Hashable, int], Form | None] = {}
+        self.changed = False
 
     def settle(self, attempt: Callable[[], T]) -> T:
-        while True:
+        """Traces `attempt` until it changes nothing, and runs that last trace alone."""
+
+        def finish() -> T | None:
+            # Raising out of a body would leak its trace, so a misfit is left for JAX to refuse.
             try:
                 return attempt()
-            except _Retry:
-                continue
+            except TypeError:
+                if self.changed:
+                    return None
+                raise
+
+        while True:
+            self.changed = False
+            jaxpr, structure = trace_flat(finish, jax.tree.structure(()), ())
+            if not self.changed:
+                return structure.unflatten(_jax.evaluate(jaxpr, ()))
 
     def require_plain(self, group: Hashable, positions: Sequence[int]) -> None:
-        if positions:
-            self.plain.update((group, i) for i in positions)
-            raise _Retry
+        for i in positions:
+            self._require(group, i, None)
 
     def apply(self, group: Hashable, items: Sequence[Any]) -> list[Any]:
         return [
-            self._materialise(x) if (group, i) in self.plain else x for i, x in enumerate(items)
+            self._convert(x, self.settled[group, i]) if (group, i) in self.settled else x
+            for i, x in enumerate(items)
         ]
 
-    def match(self, group: Hashable, expected: Sequence[Any], items: Sequence[Any]) -> list[Any]:
-        """Gives `items` the `expected` structures, or restarts with fewer Values expected."""
-        result, demoted = [], []
-        for i, (structure, x) in enumerate(zip(expected, items, strict=True)):
-            if structure.node_data() is None:
-                x = self._materialise(x)
-            elif not is_value(x):
-                demoted.append(i)
-            elif jax.tree.structure(x) != structure:
-                raise TypeError(f"{self.problem}: {structure} against {jax.tree.structure(x)}.")
-            result.append(x)
-        self.require_plain(group, demoted)
+    def match(
+        self, group: Hashable, expected: Sequence[Form | None], items: Sequence[Any]
+    ) -> list[Any]:
+        """Gives `items` the `expected` forms, or notes what to expect in the next attempt."""
+        result = list(items)
+        for i, (form, x) in enumerate(zip(expected, items, strict=True)):
+            is_settled = (group, i) in self.settled
+            if form is None and is_value(x) and not is_settled:
+                self._require(group, i, _form(x))
+                continue
+            result[i] = x = self._convert(x, form)
+            if form is None or jax.tree.structure(x) == form.structure:
+                continue
+            if is_value(x) and not is_settled:
+                raise TypeError(f"{self.problem}: {form.structure} against {_form(x).structure}.")
+            self._require(group, i, None)
         return result
 
-    def _materialise(self, x: Any) -> Any:
-        if not is_value(x):
-            return x
+    def _require(self, group: Hashable, position: int, form: Form | None) -> None:
+        self.settled[group, position] = form
+        self.changed = True
+
+    def _convert(self, x: Any, form: Form | None) -> Any:
+        if form is not None:
+            return _promote(x, form)
         try:
-            return x.materialise()
+            return x.materialise() if is_value(x) else x
         except Exception as error:
             raise TypeError(
                 f"{self.problem}: a {type(x).__name__} meets a plain array, and cannot be "
                 f"materialised as one ({error}). Use the same type on both sides."
             ) from error
-
-
-def structures(items: Sequence[Any]) -> list[Any]:
-    return [jax.tree.structure(x) for x in items]

@@ -32,7 +32,7 @@ class Value(eqx.Module):
     def default(primitive: Primitive, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
         """Handles each primitive that has no matching rule: materialises, then binds."""
         for value in values:
-            if not isinstance(value, (Value, *ARRAY_LIKE)):
+            if not isinstance(value, (Value, jax.Ref, *ARRAY_LIKE)):
                 raise TypeError(
                     f"Primitive {primitive} got an operand of type {type(value)} that is "
                     "neither a quax.Value nor array-like."

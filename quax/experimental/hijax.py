@@ -47,7 +47,7 @@ VJPHiPrimitive = HiPrim
 
 
 class HiValue(ArrayValue):
-    """An `ArrayValue` whose one leaf is a hijax value. That value's type needs `shape` and `dtype`."""
+    """An `ArrayValue` whose one leaf is a hijax value, of a type with `shape` and `dtype`."""
 
     leaf: Any
 
@@ -93,7 +93,7 @@ def register_rules(cls: type[HiValue], rules: Mapping[Primitive, Callable[..., A
 def _on_leaves(cls: type[HiValue], function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(*operands: Any, **params: Any) -> Any:
         # Unflattening keeps static fields, and avoids an `__init__` that takes something else.
-        structure = jax.tree.structure(next(x for x in operands if isinstance(x, cls)))
+        structure: Any = jax.tree.structure(next(x for x in operands if isinstance(x, cls)))
 
         def wrap(x: Any) -> Any:
             return structure.unflatten([x]) if isinstance(jax.typeof(x), HiType) else x

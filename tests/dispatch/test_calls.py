@@ -113,6 +113,14 @@ def test_gradient_of_a_linear_solve():
     assert_close(gradients, (-X[1] / X[0] ** 2, 1 / X[0]))
 
 
+def test_linear_solve_must_undo_its_operator():
+    def solve(d, b):
+        return lax.custom_linear_solve(lambda x: d * x, b, lambda _, b: b * d)
+
+    with pytest.raises(ValueError, match="different structures"):
+        quax.quaxify(solve)(Unitful(X[0], seconds), Unitful(X[1], meters))
+
+
 def test_conjugate_gradients_never_form_the_matrix():
     matrix = TridiagonalMatrix(-jnp.ones(3), 3 * jnp.ones(4), -jnp.ones(3))
     dense = 3 * jnp.eye(4) - jnp.eye(4, k=1) - jnp.eye(4, k=-1)

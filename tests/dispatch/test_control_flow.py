@@ -54,7 +54,7 @@ def test_carry_changes_between_value_and_plain(loop, value, n):
         swapped = loop(n, lambda carry: (carry[1] + 1, carry[0]), (v, v))
         return decays, replaced, swapped
 
-    assert_close(quax.quaxify(program)(value), program(value.materialise()))
+    assert_close(jax.jit(quax.quaxify(program))(value), jax.jit(program)(value.materialise()))
 
 
 @loops
@@ -85,6 +85,38 @@ def test_units_may_not_grow_in_a_loop(loop, run, start):
         run(lambda start, x: loop(3, lambda c: c * x, start))(start, Unitful(2.0, meters))
 
 
+@loops
+@both_ways
+@pytest.mark.parametrize("n", [0, 3])
+def test_plain_carry_takes_a_type_that_accepts_it(loop, run, n):
+    def program(x):
+        return loop(n, lambda c: c + x, jnp.ones((2, 2))), loop(n, jnp.ones_like, x)
+
+    results = run(program)(Sticky(X))
+    assert [type(x) for x in results] == [Sticky, Sticky]
+    assert_close(results, program(X))
+
+
+@every_way
+@pytest.mark.parametrize("order", [1, -1])
+def test_arm_of_zeros_takes_the_units_of_the_other(run, order):
+    def program(flag, x):
+        return lax.cond(flag, *[jnp.square, jnp.zeros_like][::order], x)
+
+    for flag in (True, False):
+        result = run(program)(flag, Unitful(X, meters))
+        assert result.units == {meters: 2}
+        assert_close(result, program(flag, X))
+
+
+def test_gradient_inside_of_a_scan_and_a_cond():
+    def loss(x):
+        product = lax.scan(lambda c, row: (c * row.sum(), None), 1.0, x)[0]
+        return lax.cond(True, lambda: product * x.sum(), lambda: 1.0)
+
+    assert_close(quax.quaxify(jax.grad(loss))(Sticky(X)).array, jax.grad(loss)(X))
+
+
 def test_while_predicate_sees_values():
     double = quax.quaxify(lambda x, limit: lax.while_loop(lambda x: x < limit, lambda x: 2 * x, x))
     assert_close(double(Unitful(1.0, meters), Unitful(5.0, meters)), 8.0)
@@ -112,6 +144,21 @@ def test_scan_over_a_value_with_a_static_shape():
     assert_close((carry, ys), program(jnp.zeros((3, 2))))
     stacked = quax.quaxify(lambda z: lax.map(lambda _: z, jnp.arange(3)))(Zero((2,), jnp.float32))
     assert_close(stacked, jnp.zeros((3, 2)))
+
+
+def test_effects_run_once_however_often_a_loop_is_traced():
+    seen = []
+
+    def program(z):
+        def body(carry, x):
+            jax.debug.callback(lambda x: seen.append(int(x)), x, ordered=True)
+            return carry + 1, z
+
+        return lax.scan(body, z, jnp.arange(2))
+
+    assert_close(quax.quaxify(program)(Zero((), jnp.float32)), (2.0, jnp.zeros(2)))
+    jax.effects_barrier()
+    assert seen == [0, 1]
 
 
 def test_scan_over_stacked_lora_layers():

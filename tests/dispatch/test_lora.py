@@ -103,6 +103,11 @@ def test_weight_has_a_gradient_only_when_not_frozen(frozen):
     assert_close(gradient.w, jnp.full((3, 4), 0.0 if frozen else 1.0))
 
 
+def test_stop_gradient_freezes_the_factors_too():
+    gradient = jax.grad(quax.quaxify(lambda w: jnp.sum(lax.stop_gradient(w) @ jnp.ones(4))))
+    assert_close(gradient(lora(3, 4)), jax.tree.map(jnp.zeros_like, lora(3, 4)))
+
+
 def test_loraify_adapts_each_linear_with_its_own_key():
     mlp = eqx.nn.MLP(4, 4, 4, 2, key=KEY)
     adapted = loraify(mlp, rank=2, key=KEY)

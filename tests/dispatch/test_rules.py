@@ -218,6 +218,7 @@ def test_quaxified_function_looks_like_the_original():
     assert (wrapped.__name__, wrapped.__doc__, wrapped.__wrapped__) == ("scale", "Scales.", scale)
     assert inspect.signature(wrapped) == inspect.signature(scale)
     assert wrapped(3) == 6
+    assert jax.tree.map(lambda leaf: leaf, wrapped).__module__ == scale.__module__
 
 
 def test_method_decorator():
@@ -303,6 +304,12 @@ def test_primitive_of_your_own_falls_back():
     triple_p = Primitive("triple")
     triple_p.def_impl(lambda x: 3 * x)
     assert_close(quax.quaxify(triple_p.bind)(Wrapper(X)), 3 * X)
+
+
+def test_value_written_to_a_ref_materialises():
+    ref = jax.new_ref(jnp.zeros(3))
+    quax.quaxify(lambda x: jax.ref.set(ref, ..., x))(Wrapper(X))
+    assert_close(ref[...], X)
 
 
 def test_tracer_that_escapes_is_refused():

@@ -67,12 +67,8 @@ CASES = {
     "random": (lambda v: v + jax.random.normal(jax.random.key(0), (3,)), (V,)),
     "callback": (lambda v: jax.pure_callback(lambda x: x * 2, V, v), (V,)),
 }
-# Control flow asks these for a plain predicate, or mixes a plain carry with a wrapped one.
-NEED_TO_MATERIALISE = {
-    "switch",
-    "interp",
-    *(f"jax.numpy.{name}" for name in ("searchsorted", "gcd", "polyval")),
-}
+# Control flow asks these for a plain predicate.
+NEED_TO_MATERIALISE = {"switch", "jax.numpy.gcd"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -17,8 +17,8 @@ X, ZERO = normal(0, 2, 3), Zero((2, 3), jnp.float32)
 @both_ways
 def test_results_that_stay_symbolic(run):
     def program(z, x):
-        arithmetic = z + z, z * x, 2 * z, z * z, z @ x.T, x.T @ z, z**2, -z, z.sum(0)
-        layouts = z[None], z[:, 1:], z.T, z.astype(int), lax.dynamic_slice(z, (1, 1), (1, 2))
+        arithmetic = z + z, z * x, 2 * z, z * z, z @ x.T, x.T @ z, z**2
+        layouts = z[None], z[:, 1:], z.astype(int), lax.dynamic_slice(z, (1, 1), (1, 2))
         return *arithmetic, *layouts, lax.dynamic_update_slice(z, z[:1], (1, 0))
 
     results = run(program)(ZERO, X)

@@ -70,7 +70,7 @@ class QuantityType(HiType):
     def dec_rank(self, size: int | None, spec: Any) -> "QuantityType":
         return dataclasses.replace(self, shape=self.shape[1:])
 
-    def inc_rank(self, size: int | None, spec: Any) -> "QuantityType":
+    def inc_rank(self, size: Any, spec: Any) -> "QuantityType":
         return dataclasses.replace(self, shape=(size, *self.shape))
 
     def leading_axis_spec(self) -> LeadingAxis:

@@ -116,7 +116,8 @@ def loraify(
 def _dot_general(operands: list[Any], side: int, params: Mapping[str, Any]) -> Any:
     """The product of `operands`, of which the one at index `side` is the `LoraArray`."""
     lora, other = operands[side], operands[1 - side]
-    *labels, wanted = label_axes(*(aval_of(x).ndim for x in operands), params["dimension_numbers"])
+    lhs_ndim, rhs_ndim = (aval_of(x).ndim for x in operands)
+    *labels, wanted = label_axes(lhs_ndim, rhs_ndim, params["dimension_numbers"])
     (*batch, row, column), other_labels = labels[side], labels[1 - side]
     paired = [label for label in (row, column) if label in other_labels]
     if len(paired) != 1 or paired[0] in wanted:

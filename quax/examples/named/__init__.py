@@ -69,7 +69,7 @@ class NamedArray(quax.ArrayValue, Generic[Array]):
 
 
 def _elementwise(primitive: Primitive, *operands: Any, **params: Any) -> NamedArray:
-    names = [x.axes if isinstance(x, NamedArray) else jnp.shape(x) for x in operands]
+    names: list[Any] = [x.axes if isinstance(x, NamedArray) else jnp.shape(x) for x in operands]
     distinct = set(names) - {()}
     if len(distinct) > 1 or any(jnp.shape(x) for x in operands if not isinstance(x, NamedArray)):
         raise ValueError(
@@ -80,8 +80,14 @@ def _elementwise(primitive: Primitive, *operands: Any, **params: Any) -> NamedAr
     return NamedArray(redispatch(primitive, *arrays, **params), max(names, key=len))
 
 
-for _primitive in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p):
+for _primitive in (lax.add_p, lax.sub_p, lax.mul_p):
     register_mixed(_primitive, NamedArray, functools.partial(_elementwise, _primitive))
+
+
+@quax.register(lax.convert_element_type_p)
+def convert_element_type_named(x: NamedArray, **params: Any) -> NamedArray:
+    array = redispatch(lax.convert_element_type_p, x.array, **params)
+    return NamedArray(array, x.axes, x.allow_materialise)
 
 
 @quax.register(lax.dot_general_p)

@@ -47,7 +47,7 @@ class ThreeFry(PRNG):
 
     def split(self, num: int) -> list[Self]:
         values = jax.random.key_data(jax.random.split(self._typed(), num))
-        return [jax.tree.structure(self).unflatten([value]) for value in values]
+        return [jax.tree.unflatten(jax.tree.structure(self), [value]) for value in values]
 
     def _typed(self) -> jax.Array:
         return jax.random.wrap_key_data(self.value, impl="threefry2x32")

@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import quax
@@ -49,15 +50,22 @@ class TridiagonalMatrix(quax.ArrayValue):
         return self.differentiable_form()
 
     def differentiable_form(self) -> jax.Array:
-        i = jnp.arange(self.shape[-1])
-        dense = jnp.zeros(self.shape, self.dtype).at[..., i, i].set(self.main_diag)
-        dense = dense.at[..., i[1:], i[:-1]].set(self.lower_diag)
-        return dense.at[..., i[:-1], i[1:]].set(self.upper_diag)
+        n = self.shape[-1]
+        lower, main, upper = (
+            jnp.where(np.eye(n, k=k, dtype=bool), diagonal[..., None], 0)
+            for k, diagonal in zip((-1, 0, 1), _by_row(self))
+        )
+        return lower + main + upper
 
 
 def _pad(x: jax.Array, axis: int, before: int, after: int) -> jax.Array:
     widths = [(before, after, 0) if i == axis % x.ndim else (0, 0, 0) for i in range(x.ndim)]
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _by_row(x: TridiagonalMatrix) -> tuple[jax.Array, ...]:
+    """The three diagonals, padded so that entry i of each lies in row i."""
+    return _pad(x.lower_diag, -1, 1, 0), x.main_diag, _pad(x.upper_diag, -1, 0, 1)
 
 
 @quax.register(lax.dot_general_p)
@@ -68,8 +76,7 @@ def dot_general_tridiagonal_any(lhs: TridiagonalMatrix, rhs: Any, **params: Any)
     *batch, row, column = labels
     if column in wanted or row in rhs_labels:
         return redispatch(lax.dot_general_p, lhs.materialise(), rhs, **params)
-    diagonals = _pad(lhs.lower_diag, -1, 1, 0), lhs.main_diag, _pad(lhs.upper_diag, -1, 0, 1)
-    band = jnp.stack(diagonals, axis=-1), [*batch, row, EXTRA]
+    band = jnp.stack(_by_row(lhs), axis=-1), [*batch, row, EXTRA]
     axis = rhs_labels.index(column)
     rhs_labels[axis] = row
 

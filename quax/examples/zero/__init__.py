@@ -78,12 +78,7 @@ for _primitive in (
     lax.broadcast_in_dim_p,
     lax.convert_element_type_p,
     lax.dynamic_slice_p,
-    lax.neg_p,
-    lax.reduce_sum_p,
-    lax.reshape_p,
     lax.slice_p,
-    lax.squeeze_p,
-    lax.transpose_p,
 ):
     _register_preserving(_primitive)
 
