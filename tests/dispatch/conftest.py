@@ -1,11 +1,9 @@
-import gc
-
+import jax
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def frozen_heap():
-    """JAX's leak check searches the heap after each trace. This hides older objects from it."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+@pytest.fixture
+def no_leak_check():
+    """The check bypasses JAX's caches, which makes eager code slow and hides cache hits."""
+    with jax.check_tracer_leaks(False):
+        yield

@@ -61,18 +61,19 @@ def _twice(fn):
 
 
 def eager(fn):
-    return _twice(quax.quaxify(fn))
+    return jax.check_tracer_leaks(False)(_twice(quax.quaxify(fn)))
 
 
 def jit_outside(fn):
-    return _twice(jax.jit(quax.quaxify(fn)))
+    return jax.check_tracer_leaks(True)(_twice(jax.jit(quax.quaxify(fn))))
 
 
 def jit_inside(fn):
-    return _twice(quax.quaxify(jax.jit(fn)))
+    return jax.check_tracer_leaks(False)(_twice(quax.quaxify(jax.jit(fn))))
 
 
-# Each `run` quaxifies a function, and checks that a cached call agrees with the first.
+# Each `run` quaxifies a function, and checks that a cached call agrees with the first. The
+# leak check bypasses caches, so one way has it on and two have it off.
 every_way = pytest.mark.parametrize("run", [eager, jit_outside, jit_inside])
 both_ways = pytest.mark.parametrize("run", [eager, jit_outside])
 

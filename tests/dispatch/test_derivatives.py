@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way, normal
+from dispatch.support import Sticky, Wrapper, assert_close, every_way, normal
 from jax import lax
 
 import quax
@@ -12,6 +12,8 @@ from quax.examples.lora import LoraArray
 from quax.examples.sparse import BCOO
 from quax.examples.unitful import Unitful, meters
 from quax.examples.zero import Zero
+
+pytestmark = pytest.mark.usefixtures("no_leak_check")
 
 X, W = normal(0, 3), normal(1, 3, 3)
 LORA = eqx.tree_at(
@@ -113,7 +115,8 @@ def test_custom_gradient_under_vmap_and_scan(product):
     def program(w, xs):
         return total(lax.map(lambda x: product(w, x), xs) + jax.vmap(product, (None, 0))(w, xs))
 
-    gradient = jax.jit(jax.grad(quax.quaxify(program)))(LORA, W)
+    with jax.check_tracer_leaks(True):
+        gradient = jax.jit(jax.grad(quax.quaxify(program)))(LORA, W)
     expected = jax.grad(lambda a: program(W + a @ LORA.b, W))(LORA.a)
     assert_close(gradient.a, expected, 1e-4)
 
@@ -150,15 +153,14 @@ def test_custom_jvp_forwards_and_twice():
     assert_close(jax.hessian(loss)(X), jax.hessian(lambda x: total(product_jvp(W, x)))(X), 1e-4)
 
 
-@both_ways
-def test_custom_jvp_that_closes_over_a_value(run):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_custom_jvp_that_closes_over_a_value(wrap):
     def program(scale, x):
         scaled = jax.custom_jvp(lambda x: scale * x)
         scaled.defjvps(lambda t, _, x: scale * t)
         return scaled(x)
 
-    with jax.check_tracer_leaks(False):  # JAX keeps the closure, with or without quax.
-        result = run(program)(Unitful(X, meters), X)
+    result = wrap(quax.quaxify(program))(Unitful(X, meters), X)
     assert result.units == {meters: 1}
     assert_close(result, X * X)
 

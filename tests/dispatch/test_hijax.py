@@ -11,18 +11,15 @@ from quax.examples.hijax import LeadingAxis, Unitful
 from quax.examples.unitful import kilograms, meters, seconds
 from quax.experimental import hijax
 
+# On JAX 0.10, lowering any hijax value trips the check.
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 X = normal(0, 3)
 ways = pytest.mark.parametrize(
     "run",
     [quax.quaxify, lambda f: jax.jit(quax.quaxify(f)), lambda f: quax.quaxify(jax.jit(f))],
     ids=["eager", "jit outside", "jit inside"],
 )
-
-
-@pytest.fixture(autouse=True)
-def no_leak_check():
-    with jax.check_tracer_leaks(False):  # On JAX 0.10, lowering any hijax value trips it.
-        yield
 
 
 def physics(x, t):

@@ -12,6 +12,8 @@ import quax
 from quax.examples.lora import LoraArray, loraify
 from quax.examples.unitful import Unitful, meters
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 KEY = jax.random.key(0)
 
 
@@ -127,7 +129,6 @@ def solve(model, y0):
     return jnp.sum(solution.ys**2)
 
 
-@jax.check_tracer_leaks(False)  # diffrax trips the check, with or without quax.
 def test_diffrax_solves_and_differentiates_a_lora_field():
     mlp = eqx.nn.MLP(2, 2, 8, 1, jnp.tanh, key=KEY)
     model, y0 = trained(loraify(mlp, rank=2, scale=0.3, key=KEY)), jnp.array([1.0, -0.5])

@@ -12,6 +12,8 @@ from quax.examples.sparse import BCOO
 from quax.examples.structured_matrices import TridiagonalMatrix
 from quax.examples.unitful import Unitful, meters
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 DATA = normal(0, 2, 3)
 INDICES = jnp.array([[[0, 1], [2, 3], [0, 1]], [[1, 1], [2, 0], [0, 3]]])
 SPARSE = BCOO(DATA, INDICES, (2, 3, 4))

@@ -10,6 +10,8 @@ import quax
 from quax.examples.named import Axis, NamedArray, trace
 from quax.examples.unitful import Unitful, meters
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 ROW, COLUMN, ANY = Axis(3), Axis(3), Axis(None)
 X, Y = normal(0, 3, 3), normal(1, 3, 3)
 MATRIX = NamedArray(X, (ROW, COLUMN))

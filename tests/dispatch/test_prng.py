@@ -8,6 +8,8 @@ from dispatch.support import assert_close, every_way
 import quax
 from quax.examples import prng
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 KEY, JAX_KEY = prng.ThreeFry(5), jax.random.key(5)
 
 

@@ -88,6 +88,7 @@ def test_wrapped_matches_plain(name):
         assert isinstance(jax.tree.leaves(results[1], lambda x: isinstance(x, Sticky))[0], Sticky)
 
 
+@pytest.mark.usefixtures("no_leak_check")
 @pytest.mark.parametrize("name", list(CASES)[::6])
 def test_wrapped_matches_plain_eagerly(name):
     fn, args = CASES[name]

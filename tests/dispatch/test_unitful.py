@@ -12,6 +12,8 @@ from jax import lax
 import quax
 from quax.examples.unitful import Dimension, Unitful, kilograms, meters, seconds
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 X, Y, T = jnp.abs(normal(0, 2, 3)), normal(1, 2, 3), jnp.abs(normal(2, 3))
 ARGS = Unitful(X, meters), Unitful(Y, meters), Unitful(T, seconds)
 INDICES = jnp.array([1, 0])

@@ -11,6 +11,8 @@ from quax.examples.lora import LoraArray
 from quax.examples.unitful import Unitful, meters
 from quax.examples.zero import Zero
 
+pytestmark = pytest.mark.usefixtures("no_leak_check")
+
 X, ZERO = normal(0, 2, 3), Zero((2, 3), jnp.float32)
 
 
