@@ -98,7 +98,7 @@ def normal(key: PRNG, shape: Sequence[int] = (), dtype: DTypeLike = float) -> ja
         return lax.complex(real, imaginary) / math.sqrt(2)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"`normal` needs a float or complex dtype, not {dtype}.")
-    above_minus_one = np.nextafter(np.array(-1, dtype), np.array(0, dtype))
+    above_minus_one = float(jnp.finfo(dtype).epsneg) - 1
     return math.sqrt(2) * lax.erf_inv(uniform(key, shape, dtype, above_minus_one))
 
 
