@@ -197,7 +197,7 @@ def export(decoder: Decoder, prompt: Sequence[int], width: int, **options: Any) 
     return coreml.export_functions(functions, **options)
 
 
-def export_by_hand(decoder: Decoder, path: str | Path) -> None:
+def export_by_hand(decoder: Decoder, path: str | Path, precision: str = "float32") -> None:
     """The decode step through `cml_state_specs()`, which leaves Core ML's limits to the caller."""
     import jax.extend.mlir
     from jax.interpreters.mlir import make_ir_context
@@ -222,7 +222,7 @@ def export_by_hand(decoder: Decoder, path: str | Path) -> None:
         source="milinternal",
         minimum_deployment_target=target,
         pass_pipeline=stablehlo_coreml.build_pass_pipeline(),
-        compute_precision=ct.precision.FLOAT32,  # float16 overflows in the layer norms.
+        compute_precision=ct.precision(precision),  # float16 overflows in the layer norms.
         skip_model_load=True,
     ).save(str(path))
 

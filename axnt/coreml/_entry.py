@@ -95,5 +95,5 @@ class EntryPoint:
             for name in branches:
                 branch = as_state(branch[name], slot.path) if name in branch else EMPTY
             value = branch[key] if key in branch else slot.default(made)
-            entries[slot.path] = slot.structure.unflatten(slot.flatten(value))
+            entries[slot.path] = slot.unflatten(slot.flatten(value))
         return with_entries(EMPTY, entries)

@@ -145,7 +145,8 @@ def plan_state(starts: Mapping[str, State], taken: set[str], half: bool) -> list
     for function, start in starts.items():
         for path, default in leaves_by_path(start).items():
             users.setdefault(path, {})[function] = default
-    leaves, flags = [], {}
+    leaves: list[Leaf] = []
+    flags: dict[tuple[str, ...], list[Leaf]] = {}
     for path, defaults in sorted(users.items()):
         name = "/".join(part for _, part in path)
         first = next(iter(defaults.values()))

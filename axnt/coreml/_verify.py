@@ -84,13 +84,14 @@ def _run(model: Model, steps: Iterable[Step], state: Any) -> Iterator[float]:
     layout = model._layout
     tolerance = _TOLERANCES["float16" if layout.uses_float16 else "float32"]
     overflow = None
+    state = jax.tree.map(jnp.copy, state)  # The step may donate it.
     model.reset()
     for number, (function, entry, inputs) in enumerate(steps, 1):
         try:
             actual = model.predict(dict(zip(entry.input_names, inputs)), function)
             overflow = overflow or next(iter(model._runner.overflows), None)
             state, outputs = entry(
-                state, *map(jnp.asarray, inputs, [t.dtype for t in entry.input_types])
+                state, *map(jnp.array, inputs, [t.dtype for t in entry.input_types])
             )
             if list(actual) != entry.output_names:
                 raise VerificationError(f"it gives {list(actual)}, and JAX {entry.output_names}.")
@@ -122,7 +123,7 @@ def check(
 
 
 def _vary(example: Any, struct: Any, generator: np.random.Generator, keep: bool) -> np.ndarray:
-    """Zeros would hide most mistakes, so floats are varied. Integers may be indices, and are not."""
+    """Floats are varied, as zeros would hide most faults. Integers may be indices, and are not."""
     if isinstance(example, jax.ShapeDtypeStruct):
         example = np.zeros(struct.shape)
     array = np.asarray(example, struct.dtype)

@@ -219,9 +219,10 @@ def test_methods_pytrees_and_static_arguments(path, bound):
 @pytest.mark.parametrize("form", [pack, State._asdict])
 def test_starting_from_a_given_state(path, form):
     state = form(step(None, x)[0])
-    coreml.export(step, x, path=path, state=state)
+    donating = jax.jit(step, donate_argnames="state")
+    coreml.export(donating, x, path=path, state=state)
     assert_close(coreml.load(path).predict({"x": x}), 1 + 2 * x)
-    assert coreml.verify(step, path, [x], state=state)
+    assert coreml.verify(donating, path, [x], state=state)
 
 
 def test_a_step_that_packs_its_state(path):

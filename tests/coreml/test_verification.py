@@ -42,19 +42,19 @@ def test_two_states_swapped(path):
         a.name, b.name = b.name, a.name
 
     damaged(path, swap)
-    with pytest.raises(coreml.VerificationError, match="step 1 of 'main': state 'first' is 4.0"):
+    with pytest.raises(coreml.VerificationError, match=r"step 1 of 'main': state 'first' is 4.0"):
         coreml.verify(step, path, [x, x])
 
 
 def test_a_dropped_write(path):
     damaged(path, lambda operations, writes: operations.remove(writes[1]))
-    with pytest.raises(coreml.VerificationError, match="step 2 of 'main': state 'second' is 0.0"):
+    with pytest.raises(coreml.VerificationError, match=r"step 2 of 'main': state 'second' is 0.0"):
         coreml.verify(step, path, [0 * x, x])
 
 
 def test_an_overflow_stops_the_export_and_names_the_op(path):
     growing = implicit(lambda x: {"y": jnp.exp(x) / 1000})
-    with pytest.raises(coreml.VerificationError, match="step 1.*output 'y'.*overflow was in exp"):
+    with pytest.raises(coreml.VerificationError, match=r"step 1.*output 'y'.*overflow was in exp"):
         coreml.export(growing, 12 * x, path=path, precision="float16")
     assert not path.exists()
     report = coreml.export(growing, 12 * x, path=path, precision="float16", verify=False)
