@@ -20,9 +20,10 @@ def _as_dict(state: State) -> dict[str, Any]:
     return {key: _as_dict(x) if isinstance(x, State) else x for key, x in items(state)}
 
 
-def needs_positions(boundary: Any, arguments: Sequence[Any]) -> bool:
+def needs_positions(boundary: Any, arguments: Any) -> bool:
     """Whether JAX will drop this trace's argument names, while the state's positions are sure."""
-    sizes = (size for x in arguments if isinstance(x, jax.Array) for size in x.shape)
+    arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
+    sizes = (size for x in arrays for size in x.shape)
     return boundary.position == 0 and any(map(jax.export.is_symbolic_dim, sizes))
 
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive, primitives, set_current_trace
 
+from axnt._globals import check_not_mutated
 from axnt._scope import STATE_EFFECT, Restore, Scope, commit, commit_p, read, read_p
 from axnt._sites import Site
 from axnt._slots import Leaves, Slot, is_key
@@ -72,6 +73,7 @@ def _shared(first: Slot, second: Slot, site: Site) -> Slot:
 def _carry(
     primitive: Primitive, trace: Any, operands: Sequence[Any], params: dict[str, Any]
 ) -> list[Any] | None:
+    check_not_mutated()
     bodies = _control_flow.bodies(primitive, params)
     if not any(STATE_EFFECT in body.effects for body in bodies):
         return None

@@ -58,8 +58,8 @@ def _owner_class(fn: Any) -> Any:
 
 
 def _known_locals(fn: Any, instance: Any) -> dict[str, Any]:
-    parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
-    known = {p.name: p.default for p in parameters if p.default is not p.empty}
+    positional = fn.__code__.co_varnames[: fn.__code__.co_argcount]
+    known = dict(zip(positional[::-1], (fn.__defaults__ or ())[::-1])) | (fn.__kwdefaults__ or {})
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
         try:
             known[name] = cell.cell_contents

@@ -13,6 +13,9 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import jax
+
+from axnt._scope import CARRYING_TRANSFORMS
 from axnt._sites import is_library
 from quax import _jax
 
@@ -69,6 +72,7 @@ class Variable:
     def unbind(self, binding: Binding) -> Any:
         """Gives the final value, or MISSING if the block deleted it."""
         binding.frame = binding.trace = None
+        _lent.containers.pop(id(binding), None)
         value = self.namespace.pop(binding, MISSING)
         with _lock:
             if binding.shadowed is not None:
@@ -106,7 +110,8 @@ def _traces(trace: Any) -> Iterator[Any]:
 def _check_use(binding: Binding, user: FrameType) -> None:
     """Refuses a use of the global inside a function that JAX traces once and then replays."""
     inner = set(_traces(_jax.current_trace())) - set(_traces(binding.trace))
-    if not any(map(_jax.staged_for, inner)) or user.f_globals is not binding.variable.namespace:
+    transforms = {staged[0] for staged in map(_jax.staged_for, inner) if staged}
+    if not transforms or user.f_globals is not binding.variable.namespace:
         return
     name, code = binding.variable.name, user.f_code
     place = f"`{code.co_name}` ({code.co_filename}:{user.f_lineno})"
@@ -122,6 +127,30 @@ def _check_use(binding: Binding, user: FrameType) -> None:
             f"trace, so later calls would see a stale {name!r}. Pass it as an argument, or define "
             f"`{reused.co_name}` inside the block."
         )
+    if transforms <= CARRYING_TRANSFORMS:
+        value = binding.variable.namespace[binding]
+        _lent.containers.setdefault(id(binding), (binding, value, jax.tree.leaves(value)))
+
+
+class _Lent(threading.local):
+    def __init__(self) -> None:
+        # The state that a loop body or an arm has read, and its leaves at that time.
+        self.containers: dict[int, tuple[Binding, Any, list[Any]]] = {}
+
+
+_lent = _Lent()
+
+
+def check_not_mutated() -> None:
+    """Call once control flow is traced. Changing a dict in place needs no assignment to show."""
+    while _lent.containers:
+        _, (binding, value, before) = _lent.containers.popitem()
+        if list(map(id, jax.tree.leaves(value))) != list(map(id, before)):
+            raise RuntimeError(
+                f"State {binding.variable.name!r} was changed in place from inside a jit, loop or "
+                "cond, which runs its Python once whatever happens. Return the new value, and "
+                "assign it in the block."
+            )
 
 
 def _reused_function(user: FrameType, block: FrameType | None) -> CodeType | None:

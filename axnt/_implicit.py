@@ -14,8 +14,8 @@ from axnt._accessors import Accessors, needs_positions
 from axnt._packing import PackedState, repack, unpack
 from axnt._scope import Scope
 from axnt._state import State, as_state
-from axnt._store import Store
-from axnt._wrappers import layers, supports_descriptors
+from axnt._store import Store, holds_value
+from axnt._wrappers import layers, signature_of, supports_descriptors
 from quax import _jax
 from quax._interpreter import Interpreter
 from quax._value import is_value
@@ -30,7 +30,7 @@ S = TypeVar("S")
 
 def _with_state(fn: Callable[..., Any], argname: str) -> tuple[inspect.Signature, int]:
     """The boundary's signature, and the position of the state in it."""
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     if argname in signature.parameters:
         raise TypeError(
             f"`{getattr(fn, '__name__', fn)}` already has a parameter {argname!r}. `@implicit` "
@@ -104,8 +104,7 @@ class Boundary(Accessors, Generic[P, R]):
 
     def _run(self, given: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[State, Any]:
         state, layout = as_state(given), jax.tree.structure(given)
-        leaves, call = jax.tree.flatten((self.fn, args, kwargs), is_leaf=is_value)
-        has_values = any(map(is_value, leaves))
+        has_values = holds_value((self.fn, *args, *kwargs.values()))
         eager = _jax.is_eager(_jax.current_trace())
         # Eager operations are several times slower under any trace. So leave the interpreter out
         # once a call has shown that a state like this one is complete, and holds no Value.
@@ -117,13 +116,13 @@ class Boundary(Accessors, Generic[P, R]):
             trace, fn = Interpreter(), self.fn
             store = Store(state, trace)
             if has_values:
-                fn, args, kwargs = call.unflatten(map(trace.box, leaves))
+                fn, args, kwargs = jax.tree.map(trace.box, (fn, args, kwargs), is_leaf=is_value)
             with set_current_trace(trace), Scope(store.fetch) as scope:
                 result = fn(*args, **kwargs)
             result = trace.unbox_tree(result)
             if eager and not store.made and not trace.tag.has_values:
                 self._plain_states.add(layout)
-        self._seen = scope.restores, layout, not eager and needs_positions(self, leaves)
+        self._seen = scope.restores, layout, not eager and needs_positions(self, (args, kwargs))
         return store.result(scope), result
 
 
@@ -190,5 +189,5 @@ def state_parameter(fn: Any) -> tuple[int, str] | None:
     boundary = find_boundary(fn)
     if boundary is None:
         return None
-    names = list(inspect.signature(fn).parameters)
+    names = list(signature_of(fn).parameters)
     return (names.index(boundary.argname), boundary.argname) if boundary.argname in names else None

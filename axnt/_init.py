@@ -53,6 +53,19 @@ def _slots_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> list[Slot]:
 
 def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
     """The keys that `fn` restores for these arguments, one of which is `PROBE`."""
+    try:
+        return _probe(fn, args, kwargs)
+    except (TypeError, ValueError) as error:
+        if PROBE_KEY in str(error):
+            error.add_note(
+                f"axnt passed a state with only the key {PROBE_KEY}, to find the real keys. Hand "
+                "it straight to the boundary: loop inside `@implicit`, and give one axis or "
+                "sharding for the whole state."
+            )
+        raise
+
+
+def _probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
     if is_jitted(fn):
         traced = fn.trace(*args, **kwargs)  # JAX caches this, and so decides what is static.
         if traced.jaxpr not in _slots_of_jaxpr:

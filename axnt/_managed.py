@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
 from axnt._discovery import CHILDREN
@@ -16,8 +17,8 @@ from axnt._init import probe
 from axnt._scope import Restore, Scope, commit, read
 from axnt._sites import Site, call_site, definition
 from axnt._state import EMPTY, State, with_entries
-from axnt._store import PROBE
-from axnt._wrappers import layers, supports_descriptors
+from axnt._store import PROBE, holds_value
+from axnt._wrappers import is_jitted, layers, signature_of, supports_descriptors
 from quax import _jax
 from quax._interpreter import Interpreter
 from quax._value import is_value
@@ -31,7 +32,7 @@ class _BranchName(string.Formatter):
     def __init__(self, template: str, fn: Callable[..., Any]) -> None:
         self.template = template
         fields = [field for _, field, _, _ in self.parse(template) if field is not None]
-        self.signature = inspect.signature(fn) if fields else None
+        self.signature = signature_of(fn) if fields else None
         self.fixed = None if fields else template.format()
         for field in fields:
             name = re.split(r"[.\[]", field)[0]
@@ -84,10 +85,10 @@ def _run_wrapped(fn: Any, branch: str | None, call_with: Any, site: Site) -> Any
     slots = probe(fn, *call_with(PROBE))
     outer = [slot.under(branch) for slot in slots]
     before = read(outer, site)
-    given = {slot.path: slot.structure.unflatten(leaves) for slot, leaves in zip(slots, before)}
-    args, kwargs = call_with(with_entries(EMPTY, given))
+    given = with_entries(EMPTY, {s.path: s.unflatten(leaves) for s, leaves in zip(slots, before)})
+    args, kwargs = call_with(given)
     state, result = fn(*args, **kwargs)
-    if jax.tree.structure(state) != jax.tree.structure(with_entries(EMPTY, given)):
+    if jax.tree.structure(state) != jax.tree.structure(given):
         raise TypeError(
             f"Other keys were restored at {site}, than when the child was first traced. "
             "What it restores may depend on its arguments, but on nothing else."
@@ -100,17 +101,19 @@ def _run_wrapped(fn: Any, branch: str | None, call_with: Any, site: Site) -> Any
     return result
 
 
-def _state_place(args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> int | str | None:
+def _state_place(args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> Any:
     """The position or keyword at which `...` stands for the state."""
-    places = [i for i, x in enumerate(args) if x is ...] + [
-        k for k, x in kwargs.items() if x is ...
-    ]
-    return next((place for place in places if expected is None or place in expected), None)
+    for place, x in (*enumerate(args), *kwargs.items()):
+        if x is ... and (expected is None or place in expected):
+            return place
+    return None
 
 
 def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
     name = None if template is None else _BranchName(template, fn)
     expected, callee = state_parameter(fn), definition(layers(fn)[-1])
+
+    donates = any(is_jitted(layer) and _jax.donates(layer) for layer in layers(fn))
 
     @functools.wraps(fn)
     def child(*args: Any, **kwargs: Any) -> Any:
@@ -119,26 +122,26 @@ def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
             return fn(*args, **kwargs)
         site, trace = call_site(callee), _jax.current_trace()
         branch = None if name is None else name(args, kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_value)
-        has_values = any(map(is_value, leaves))
+        has_values = holds_value((*args, *kwargs.values()))
         if has_values and isinstance(trace, Interpreter):
             # They have to meet the Values in the state, which belong to this interpreter.
             with set_current_trace(trace.parent_trace):
-                args, kwargs = structure.unflatten([trace.box(x) for x in leaves])
+                args, kwargs = jax.tree.map(trace.box, (args, kwargs), is_leaf=is_value)
             has_values = False
         if isinstance(fn, Boundary) and inspect.isfunction(fn.fn) and not has_values:
             return _run_inline(fn, branch, args, kwargs, site)
 
         def call_with(state: State) -> tuple[Sequence[Any], dict[str, Any]]:
+            if donates:  # The buffers belong to the parent's caller.
+                state = jax.tree.map(jnp.copy, state)
             if isinstance(place, str):
                 return args, {**kwargs, place: state}
             return (*args[:place], state, *args[place + 1 :]), kwargs
 
         return _run_wrapped(fn, branch, call_with, site)
 
-    CHILDREN[child] = (
-        (None, False) if name is None else (name.fixed or template, name.fixed is None)
-    )
+    is_formatted = name is not None and name.fixed is None
+    CHILDREN[child] = template if name is None or is_formatted else name.fixed, is_formatted
     return child
 
 

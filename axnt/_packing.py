@@ -15,6 +15,7 @@ from axnt._state import State, as_state, describe
 
 # Copying a leaf of this size costs about as much as passing it to a jitted function.
 SMALL_BYTES = 4096
+_FUSED = 8
 
 # A leaf's shape and dtype, and whether it goes in a shared buffer.
 _Spec = tuple[tuple[int, ...], Any, bool]
@@ -26,32 +27,56 @@ class _Layout:
     def __init__(self, structure: Any, specs: tuple[_Spec, ...]) -> None:
         self.structure, self.specs = structure, specs
         self.groups: dict[Any, list[int]] = {}
-        for i, (_, dtype, small) in enumerate(specs):
+        self.offsets: dict[int, int] = {}
+        self.sizes: dict[Any, int] = {}
+        for i, (shape, dtype, small) in enumerate(specs):
             if small:
                 self.groups.setdefault(dtype, []).append(i)
+                self.offsets[i] = self.sizes.get(dtype, 0)
+                self.sizes[dtype] = self.offsets[i] + math.prod(shape)
         self.apart = [i for i, (*_, small) in enumerate(specs) if not small]
-        self.join, self.split = jax.jit(self._join, inline=True), jax.jit(self._split, inline=True)
+        self._cut = jax.jit(self._slices, static_argnums=1, inline=True)
 
-    def _join(self, groups: list[list[jax.Array]]) -> list[jax.Array]:
-        return [_concatenate([jnp.ravel(x) for x in group]) for group in groups]
+    def _slices(self, buffers: Sequence[jax.Array], wanted: range) -> dict[int, jax.Array]:
+        if [x.shape[-1:] for x in buffers] != [(size,) for size in self.sizes.values()]:
+            raise ValueError(
+                "A packed state was sliced or mapped over, which cuts through its leaves. "
+                "Pack outside `vmap`, and `unpack` before you index."
+            )
+        by_dtype, leaves = dict(zip(self.groups, buffers)), {}
+        for i in filter(self.offsets.__contains__, wanted):
+            (shape, dtype, _), start = self.specs[i], self.offsets[i]
+            piece = lax.slice_in_dim(by_dtype[dtype], start, start + math.prod(shape), axis=-1)
+            leaves[i] = lax.reshape(piece, piece.shape[:-1] + shape)
+        return leaves
 
-    def _split(self, buffers: Sequence[jax.Array]) -> list[list[jax.Array]]:
-        groups = []
-        for buffer, indices in zip(buffers, self.groups.values()):
-            shapes = [self.specs[i][0] for i in indices]
-            sizes = [math.prod(shape) for shape in shapes]
-            if buffer.shape[-1:] != (sum(sizes),):
-                raise ValueError(
-                    "A packed state was sliced or mapped over, which cuts through its leaves. "
-                    "Pack outside `vmap`, and `unpack` before you index."
-                )
-            pieces = lax.split(buffer, sizes, axis=buffer.ndim - 1)
-            groups.append([x.reshape(buffer.shape[:-1] + s) for x, s in zip(pieces, shapes)])
-        return groups
+    def subtree(self, buffers: Sequence[jax.Array], structure: Any, start: int) -> Any:
+        """The part of the state whose leaves begin at `start`."""
+        wanted, count = range(start, start + structure.num_leaves), len(self.groups)
+        leaves = dict(zip(self.apart, buffers[count:])) | self._cut(buffers[:count], wanted)
+        return structure.unflatten([leaves[i] for i in wanted])
 
 
-def _concatenate(pieces: list[jax.Array]) -> jax.Array:
-    return lax.concatenate(pieces, 0)
+def _concatenate(pieces: Sequence[jax.Array]) -> jax.Array:
+    """Joins flat arrays in the way that XLA's CPU backend compiles and runs fastest.
+
+    It fuses a concatenation of up to eight arrays into one kernel, and gives a longer one a
+    kernel for each. Past eight kernels it starts using threads, unless they form a chain.
+    """
+    groups = [lax.concatenate(pieces[i : i + _FUSED], 0) for i in range(0, len(pieces), _FUSED)]
+    if len(groups) == 1:
+        return groups[0]
+    if len(groups) <= _FUSED:
+        return lax.concatenate(lax.optimization_barrier(groups), 0)
+    buffer, start = jnp.zeros(sum(x.size for x in groups), groups[0].dtype), 0
+    for group in groups:
+        buffer, start = lax.dynamic_update_slice(buffer, group, [start]), start + group.size
+    return buffer
+
+
+@jax.jit(inline=True)
+def _join(groups: list[list[jax.Array]]) -> list[jax.Array]:
+    return [_concatenate([lax.reshape(x, (x.size,)) for x in group]) for group in groups]
 
 
 _layout = functools.cache(_Layout)
@@ -67,16 +92,26 @@ class PackedState:
     _buffers: tuple[jax.Array, ...]
     _layout: _Layout
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._layout.structure.node_data()[0]._positions and name not in (
-            "_fields",
-            "_asdict",
-        ):
-            raise AttributeError(f"This packed state has no {name!r}.")
-        return getattr(unpack(self), name)
+    @property
+    def _fields(self) -> tuple[str, ...]:
+        return self._layout.structure.node_data()[0]._fields
+
+    def _asdict(self) -> dict[str, Any]:
+        return unpack(self)._asdict()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._fields
 
     def __getitem__(self, key: str) -> Any:
-        return unpack(self)[key]
+        if key not in self:
+            raise KeyError(key)
+        *before, entry = self._layout.structure.children()[: self._fields.index(key) + 1]
+        return self._layout.subtree(self._buffers, entry, sum(x.num_leaves for x in before))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This packed state has no {name!r}.")
+        return self[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pack, (unpack(self),)
@@ -93,7 +128,7 @@ def _is_small(leaf: jax.Array) -> bool:
 
 
 def _pack(leaves: Sequence[jax.Array], layout: _Layout) -> PackedState:
-    shared = layout.join([[leaves[i] for i in indices] for indices in layout.groups.values()])
+    shared = _join([[leaves[i] for i in indices] for indices in layout.groups.values()])
     return PackedState((*shared, *(leaves[i] for i in layout.apart)), layout)
 
 
@@ -137,11 +172,7 @@ def unpack(state: PackedState | State) -> State:
     """The ordinary `State` that a packed state holds. An ordinary one is returned as it is."""
     if not isinstance(state, PackedState):
         return as_state(state)
-    layout, count = state._layout, len(state._layout.groups)
-    leaves = dict(zip(layout.apart, state._buffers[count:]))
-    for indices, group in zip(layout.groups.values(), layout.split(state._buffers[:count])):
-        leaves.update(zip(indices, group))
-    return layout.structure.unflatten(leaves[i] for i in range(len(leaves)))
+    return state._layout.subtree(state._buffers, state._layout.structure, 0)
 
 
 pack.__module__ = "axnt"  # Pickles name it.

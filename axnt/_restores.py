@@ -17,8 +17,8 @@ from axnt._discovery import BLOCKS
 from axnt._globals import MISSING, variable_for
 from axnt._scope import Restore, commit, read
 from axnt._sites import Site, call_site, definition
-from axnt._slots import Leaves, Slot, struct_of
-from axnt._wrappers import is_transform, layers, supports_descriptors
+from axnt._slots import Leaves, Slot, overflows, struct_of
+from axnt._wrappers import is_transform, layers, signature_of, supports_descriptors
 from quax import _jax
 from quax._staging import trace_flat
 from quax._value import ARRAY_LIKE
@@ -38,6 +38,10 @@ def _check_arrays(key: str, default: Any) -> None:
                 f"The default of {key + jax.tree_util.keystr(path)!r} is {leaf!r}, which is not an "
                 "array or a scalar. Keep only arrays in state, as `equinox.partition` would."
             )
+        if isinstance(leaf, np.ndarray | np.generic) and overflows(
+            leaf, dtype := jnp.result_type(leaf)
+        ):
+            raise TypeError(f"The default of {key!r} has values that do not fit in {dtype}.")
 
 
 def _snapshot(leaf: Any) -> Any:
@@ -116,7 +120,7 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
         if key in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             fix = (
                 "Rename one of them"
-                if key in inspect.signature(inner).parameters
+                if key in signature_of(inner).parameters
                 else f"Add `global {key}` to its body"
             )
             raise TypeError(
@@ -162,8 +166,7 @@ def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> C
         bindings = []
         try:
             for variable, slot, leaves in zip(variables, slots, before):
-                value = leaves[0] if slot.is_array else slot.structure.unflatten(leaves)
-                bindings.append(variable.bind(value, sys._getframe(), trace))
+                bindings.append(variable.bind(slot.unflatten(leaves), sys._getframe(), trace))
             result = fn(*args, **kwargs)
         finally:
             after = [binding.variable.unbind(binding) for binding in bindings]

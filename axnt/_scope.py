@@ -30,6 +30,7 @@ class Restore(NamedTuple):
 
 class _Current(threading.local):
     scope: "Scope | None" = None
+    arrived = False  # Whether the latest commit reached its scope, or a jaxpr that is carried.
 
 
 _current = _Current()
@@ -111,7 +112,10 @@ def commit(restores: Sequence[Restore], values: Sequence[Leaves]) -> None:
     if scope is not None and _jax.current_trace() is scope.trace:
         scope.save(restores, values)
     elif restores:
+        _current.arrived = False
         commit_p.bind(*(x for leaves in values for x in leaves), restores=tuple(restores))
+        if not _current.arrived:  # A transform such as `linear_transpose` kept it.
+            _missing_boundary(restores[0].slot, restores[0].site, None)
 
 
 def _split(flat: Sequence[Any], slots: Sequence[Slot]) -> list[Leaves]:
@@ -124,7 +128,7 @@ def _written_slots(restores: Sequence[Restore]) -> list[Slot]:
 
 
 def _missing_boundary(slot: Slot, site: Site, staged: tuple[str, str] | None) -> NoReturn:
-    if staged is None or staged[0] in _CARRYING_TRANSFORMS:
+    if staged is None or staged[0] in CARRYING_TRANSFORMS:
         raise NameError(
             f"State {slot} is used at {site}, but the call is missing 'state': no boundary is "
             "above it. Decorate the outermost function with `@implicit`. State cannot pass "
@@ -148,7 +152,7 @@ STATE_EFFECT = _StateEffect()
 _jax.allow_in_control_flow(_StateEffect)
 
 # JAX's names for the traces that end in a primitive which `_carrying` handles.
-_CARRYING_TRANSFORMS = frozenset(
+CARRYING_TRANSFORMS = frozenset(
     ["scan", "fori_loop", "while_body", "while_cond", "cond", "switch", "checkpoint / remat"]
 )
 
@@ -166,12 +170,14 @@ def _state_primitive(
     def route(trace: Any, args: Sequence[Any], params: dict[str, Any]) -> list[Any] | None:
         scope = _current.scope
         if scope is not None and trace is scope.trace:
+            _current.arrived = True
             with set_current_trace(trace):
                 return deliver(args, **params)
         staged = _jax.staged_for(trace)
-        if _jax.is_eager(trace) or (staged and staged[0] not in _CARRYING_TRANSFORMS):
+        if _jax.is_eager(trace) or (staged and staged[0] not in CARRYING_TRANSFORMS):
             slot, site = first(**params)[:2]
             _missing_boundary(slot, site, staged)
+        _current.arrived = staged is not None
         return None
 
     _jax.intercept_bind(primitive, route)

@@ -29,8 +29,9 @@ def _load(names: list[str] | None, file: BinaryIO, like: Any) -> Any:
         if saved.dtype.kind != "U":
             raise ValueError("This file has no leaf names. Load it without `deserialise_filter`.")
         if saved.tolist() != names:
+            unmatched = sorted({*saved.tolist()} ^ {*names})
             raise ValueError(
-                f"The file and the state have different keys: {sorted({*saved.tolist()} ^ {*names})}. "
+                f"The file and the state have different keys: {unmatched}. "
                 "Load it against the state of the model that saved it."
             )
     if _is_key_array(like):

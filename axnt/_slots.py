@@ -19,7 +19,7 @@ _jax.hide_from_tracebacks(__file__)
 Source = Callable[[], Sequence[Any]]
 Leaves = list[Any]
 
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def is_key(dtype: Any) -> bool:
@@ -28,6 +28,14 @@ def is_key(dtype: Any) -> bool:
 
 def _rank(dtype: Any) -> int | None:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def overflows(x: Any, dtype: Any) -> bool:
+    """Whether host integers would wrap around as `dtype`, which JAX lets happen in silence."""
+    if not isinstance(x, np.ndarray | np.integer | int) or _rank(dtype) != _rank(int):
+        return False
+    x, limits = np.asarray(x), jnp.iinfo(dtype)
+    return x.dtype.kind in "iu" and bool(((x < limits.min) | (x > limits.max)).any())
 
 
 def struct_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -75,7 +83,8 @@ class Slot:
         if branch is None:
             return self
         path, branches = (branch, *self.path), (*self.branches, branch)
-        return dataclasses.replace(self, path=path, branches=branches)
+        declared = self.template, self.structure, self.types, self.is_array, self.source, self.start
+        return Slot(path, *declared, branches)
 
     def default(self, made: dict[Source, Sequence[Any]]) -> Any:
         """The default, in new buffers. `made` lets slots that share a source run it once."""
@@ -95,7 +104,7 @@ class Slot:
     def flatten(self, value: Any, written_at: object = None) -> Leaves:
         """The leaves of `value`, cast to the declared types, or a TypeError."""
         if self.is_array and isinstance(value, _jax.ARRAY_CLASSES):
-            aval = value.aval
+            aval: Any = value.aval
             if not aval.weak_type and (aval.shape, aval.dtype) == self.types[0]:
                 return [value]
         leaves, structure = jax.tree.flatten(value, is_leaf=is_value)
@@ -103,9 +112,14 @@ class Slot:
             raise self.mismatch(value, written_at, "Keep the declared structure.")
         return [self._cast(x, *types, value, written_at) for x, types in zip(leaves, self.types)]
 
+    def unflatten(self, leaves: Leaves) -> Any:
+        return leaves[0] if self.is_array else self.structure.unflatten(leaves)
+
     def _cast(self, leaf: Any, shape: Any, dtype: Any, value: Any, written_at: object) -> Any:
         if not (is_value(leaf) or isinstance(leaf, ARRAY_LIKE)):
             raise self.mismatch(value, written_at, "State holds only arrays and scalars.")
+        if overflows(leaf, dtype):
+            raise self.mismatch(value, written_at, f"Its values do not fit in {dtype}.")
         aval = leaf.aval() if is_value(leaf) else jax.typeof(leaf)
         if aval.shape != shape:
             advice = "Keep the declared shape, or let an initialiser take it from the arguments."

@@ -12,6 +12,7 @@ Path = tuple[str, ...]
 
 _REPR_ENTRIES = 12
 _REPR_WIDTH = 88
+_new_tuple = tuple.__new__
 
 
 class State(tuple[Any, ...]):
@@ -80,10 +81,11 @@ class State(tuple[Any, ...]):
         return State(dict(items(self)), **changes)
 
     def _lacks(self, key: str) -> str:
-        shown = ", ".join(self._fields[:_REPR_ENTRIES]) or "none"
-        return (
-            f"This State has no {key!r}. Its keys: {shown}{', ...' * (len(self) > _REPR_ENTRIES)}"
-        )
+        return f"This State has no {key!r}. Its keys: {_list_keys(self._fields) or 'none'}"
+
+
+def _list_keys(keys: tuple[str, ...]) -> str:
+    return ", ".join(keys[:_REPR_ENTRIES]) + ", ..." * (len(keys) > _REPR_ENTRIES)
 
 
 # Pickles name the public path, which outlives any private module.
@@ -101,6 +103,10 @@ def _reader(position: int) -> property:
 _RESERVED = frozenset([*vars(State), "_fields", "_positions", *dir(object)])
 
 
+def _from_values(cls: type[State], /, *values: Any) -> State:
+    return _new_tuple(cls, values)  # JAX calls this for each State that a jitted step returns.
+
+
 def _make_class(fields: tuple[str, ...]) -> type[State]:
     """JAX flattens a tuple with `_fields` in C++, and tells key sets apart by their class."""
     namespace = {
@@ -109,9 +115,8 @@ def _make_class(fields: tuple[str, ...]) -> type[State]:
         **{key: _reader(i) for i, key in enumerate(fields) if _is_attribute(key)},
         "__slots__": (),
         "__module__": "axnt",
-        "__new__": lambda cls, /, *values, **named: tuple.__new__(
-            cls, (*values, *map(named.__getitem__, fields[len(values) :])) if named else values
-        ),
+        "__qualname__": f"State[{_list_keys(fields)}]",  # For JAX's messages on mismatched trees.
+        "__new__": _from_values,
         "_fields": fields,
         "_positions": {key: i for i, key in enumerate(fields)},
     }
@@ -132,7 +137,7 @@ _classes: dict[tuple[str, ...], type[State]] = {}
 def _build(fields: tuple[str, ...], values: Iterable[Any]) -> State:
     # `setdefault` is atomic, so racing threads agree on one class.
     cls = _classes.get(fields) or _classes.setdefault(fields, _make_class(fields))
-    return tuple.__new__(cls, values)
+    return _new_tuple(cls, values)
 
 
 EMPTY = State()
@@ -169,22 +174,33 @@ def as_state(given: Any, path: Path = ()) -> State:
     )
 
 
-def with_entries(state: State, entries: Mapping[Path, Any], depth: int = 0) -> State:
+class _Changes(dict[str, Any]):
+    """New values for some keys of one branch, and `_Changes` for its own branches."""
+
+
+def with_entries(state: State, entries: Mapping[Path, Any]) -> State:
     """`state`, with a new value at each path."""
-    changes: dict[str, Any] = {}
-    branches: dict[str, dict[Path, Any]] = {}
+    branches = {(): _Changes()}
     for path, value in entries.items():
-        if len(path) == depth + 1:
-            changes[path[depth]] = value
-        else:
-            branches.setdefault(path[depth], {})[path] = value
-    for name, inner in branches.items():
-        if name in changes:
-            raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
-        branch = as_state(state[name]) if name in state else EMPTY
-        changes[name] = with_entries(branch, inner, depth + 1)
+        _add(branches, path, value)
+    return _apply(state, branches[()])
+
+
+def _add(branches: dict[Any, _Changes], path: Path, value: Any) -> None:
+    parent, name = path[:-1], path[-1]
+    if parent not in branches:
+        branches[parent] = _Changes()
+        _add(branches, parent, branches[parent])
+    if branches[parent].setdefault(name, value) is not value:
+        raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
+
+
+def _apply(state: State, changes: _Changes) -> State:
+    for name, inner in changes.items():
+        if type(inner) is _Changes:
+            changes[name] = _apply(as_state(state[name]) if name in state else EMPTY, inner)
     if changes.keys() <= state._positions.keys():
-        return tuple.__new__(type(state), map(changes.get, state._fields, state))
+        return _new_tuple(type(state), map(changes.get, state._fields, state))
     return State({**dict(items(state)), **changes})
 
 

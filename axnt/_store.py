@@ -1,5 +1,6 @@
 """The state of one call to a boundary: what the caller gave, and what the call makes of it."""
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,14 @@ _jax.hide_from_tracebacks(__file__)
 # The key has no leaves, so it passes through `jit` and `vmap` and is part of their cache keys.
 PROBE_KEY = "<probe>"
 PROBE = State({PROBE_KEY: None})
+
+
+_NEVER_VALUES = (*_jax.ARRAY_CLASSES, int, float, types.FunctionType, types.EllipsisType)
+
+
+def holds_value(arguments: Sequence[Any]) -> bool:
+    trees = [x for x in arguments if not isinstance(x, _NEVER_VALUES)]
+    return bool(trees) and any(map(is_value, jax.tree.leaves(trees, is_leaf=is_value)))
 
 
 class Store:
@@ -54,6 +63,8 @@ class Store:
         position = branch._positions.get(path[-1])
         value = slot.default(self.made) if position is None else tuple.__getitem__(branch, position)
         leaves = self.started_from[path] = slot.flatten(value)
+        if isinstance(value, _jax.ARRAY_CLASSES):
+            return leaves
         if self.trace is None:
             if any(map(is_value, leaves)):
                 raise TypeError(
@@ -78,7 +89,7 @@ class Store:
         entries = {}
         for slot, _, _ in scope.restores:
             leaves = written.get(slot.path) or self.started_from[slot.path]
-            entries[slot.path] = leaves[0] if slot.is_array else slot.structure.unflatten(leaves)
+            entries[slot.path] = slot.unflatten(leaves)
         return with_entries(self.given, entries)
 
     def _unbox(self, restore: Restore, written: dict[Path, Leaves]) -> Leaves:
@@ -88,14 +99,14 @@ class Store:
         for i, (old, declared) in enumerate(zip(self.started_from[slot.path], _declared(slot))):
             if _alike(leaves[i], old) or _alike(leaves[i], declared):
                 continue
-            value = slot.structure.unflatten(leaves)
+            value = slot.unflatten(leaves)
             if is_value(declared):
                 raise slot.mismatch(value, restore.site, "Write a Value of the same structure.")
             try:
                 leaves[i] = leaves[i].materialise()
             except Exception as error:
                 raise slot.mismatch(value, restore.site, "Declare such a Value.") from error
-        return slot.flatten(slot.structure.unflatten(leaves), restore.site)
+        return slot.flatten(slot.unflatten(leaves), restore.site)
 
     def _keep_inputs(self, written: dict[Path, Leaves]) -> dict[Path, Leaves]:
         old = jax.tree.leaves({path: self.started_from[path] for path in written})

@@ -1,6 +1,7 @@
 """Looks through the decorators that users stack on a function."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,15 @@ import jax
 
 _TRANSFORM_PACKAGES = ("jax", "jaxlib", "equinox", "quax", "axnt")
 _JITTED = type(jax.jit(lambda: None))
+
+
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # A method's annotations may name its class, which does not exist yet.
+        return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(fn)
 
 
 def layers(fn: Any) -> list[Any]:

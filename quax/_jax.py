@@ -196,6 +196,10 @@ def builds_jaxpr(code: CodeType) -> bool:
     return code.co_filename == partial_eval.__file__ and code.co_name.startswith("trace_to_jaxpr")
 
 
+def donates(jitted: Any) -> bool:
+    return bool(jitted._jit_info.donate_argnums or jitted._jit_info.donate_argnames)
+
+
 def static_parameters(jitted: Any) -> tuple[str, ...]:
     return jitted._jit_info.static_argnames
 

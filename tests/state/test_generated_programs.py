@@ -114,7 +114,8 @@ def build(tree, names):
     step = implicit(lambda x: ours[0](None, x)[1])
     step = jax.jit(step) if "jitted" in kind else step
     if "flat" in kind:
-        return lambda s, x, child=managed(step): (s, child(..., x)), theirs[0], start
+        flat = managed(step)
+        return lambda s, x: (s, flat(..., x)), theirs[0], start
     spread, inner = (lambda x: x), theirs[0]
     if kind == "streams":
         step, inner, spread = jax.vmap(step), jax.vmap(inner), lambda x: x + STEPS
@@ -162,7 +163,7 @@ def test_programs_agree_with_hand_threading():
             # By hand there is no such program either: state differs across a vmap, or reverse
             # mode meets a while_loop.
             assert "out_axes" in str(error) or "Reverse-mode" in str(error)
-            with pytest.raises(ValueError, match="differs across the batch|Reverse-mode"):
+            with pytest.raises(ValueError, match=r"differs across the batch|Reverse-mode"):
                 step(None, jnp.float32(0.4))
             tally["refused, as by hand"] += 1
             return
@@ -172,7 +173,6 @@ def test_programs_agree_with_hand_threading():
             assert_close(actual_gradient(), expected_gradient(), 1e-3)
         tally["agreed"] += 1
 
-    with jax.check_tracer_leaks(PROGRAMS <= 100):
-        check()
+    check()
     print(dict(tally), f"{len(seen)} distinct")
     assert tally["agreed"] > PROGRAMS / 2

@@ -158,6 +158,19 @@ def test_keys_are_folded_with_the_branch_names(wrap, inner):
     assert step(None)[1] == step(init(step))[1] == expected
 
 
+def test_a_donating_child_leaves_the_callers_state_alone():
+    child = managed("c")(jax.jit(implicit(add), donate_argnames="state"))
+    step = implicit(lambda x: child(..., x))
+    state = init(step, 1.0)
+    assert [step(state, 1.0)[1] for _ in range(3)] == [1, 1, 1]
+
+
+def test_a_wrapper_that_loops_over_the_state_is_told_what_to_do():
+    child = managed("c")(lambda state, xs: jax.lax.scan(implicit(add), state, xs))
+    step = implicit(lambda xs: child(..., xs))
+    raises_each_time(TypeError, "loop inside `@implicit`", step, None, jnp.ones(2))
+
+
 def test_a_bare_child_runs_eagerly():
     child = managed("c")(implicit(lambda x: "high" if add(x) > 1 else "low"))
     assert implicit(lambda x: child(..., x))(None, 2.0)[1] == "high"

@@ -47,6 +47,14 @@ def test_packed_steps_match_unpacked_ones(wrap):
     assert structure.num_leaves == 4 + 2 * 3  # One per dtype, and each layer's cache and key.
 
 
+@pytest.mark.parametrize("count", [1, 8, 9, 64, 65])
+def test_any_number_of_leaves_round_trips_and_differentiates(count):
+    state = State({f"k{i:02}": np.full(i % 3 + 1, i, np.float32) for i in range(count)})
+    assert_close(unpack(pack(state)), state)
+    gradient = jax.jit(jax.grad(lambda s: sum((x**2).sum() for x in unpack(pack(s)))))(state)
+    assert_close(gradient, [2 * x for x in state])
+
+
 def test_a_large_leaf_is_updated_in_place():
     packed = pack(init(step, 1.0))
     address = packed.layer0.cache.unsafe_buffer_pointer()

@@ -254,6 +254,17 @@ def test_a_default_must_hold_arrays(default):
         restores(count=default)
 
 
+def test_integers_never_wrap_on_the_way_in():
+    big = np.int64(2**40)
+    for action in [
+        lambda: restores(slot=big),
+        lambda: writer(0)({"slot": big}, 0),
+        lambda: writer(np.int8(0))(None, 300),
+    ]:
+        with pytest.raises(TypeError, match=r"'slot'.*do not fit"):
+            action()
+
+
 def test_stacked_restores_and_ordinary_wrappers():
     def negated(fn):
         return functools.wraps(fn)(lambda x: -fn(x))

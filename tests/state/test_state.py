@@ -3,6 +3,7 @@ import pickle
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from support import assert_close
 
@@ -53,7 +54,7 @@ def test_repr_reads_well_at_any_size():
     assert repr(State({"a.0": State(x=jnp.ones((2, 3)))}, n=jnp.int32(0))) == (
         "State('a.0'=State(x=float32[2,3]), n=int32[])"
     )
-    lines = repr(State({f"k{i:04}": jnp.zeros(4) for i in range(1000)})).splitlines()
+    lines = repr(State({f"k{i:04}": np.zeros(4, "float32") for i in range(1000)})).splitlines()
     assert len(lines) == 15
     assert lines[1] == "  k0000=float32[4],"
     assert "988 more" in lines[-2]

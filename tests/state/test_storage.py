@@ -154,7 +154,8 @@ if len(sys.argv) > 1:
     )
 mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
 data = np.arange(16, dtype=np.float32).reshape(8, 2)
-x = jax.make_array_from_callback(data.shape, jax.NamedSharding(mesh, jax.P("data")), data.__getitem__)
+sharding = jax.NamedSharding(mesh, jax.P("data"))
+x = jax.make_array_from_callback(data.shape, sharding, data.__getitem__)
 state, _ = step(jax.device_get(init(step, x)), x)
 print("result", jax.device_count(), *np.concatenate(jax.device_get(state)))
 """

@@ -269,6 +269,26 @@ def test_a_global_used_outside_its_blocks_frame(wrap, use, message):
 
 
 @eager_and_jitted
+def test_a_dict_may_change_in_place_in_the_block_but_not_in_an_arm(wrap):
+    @implicit
+    @restores(table={"a": 1.0})
+    def allowed():
+        table.update(a=lax.cond(True, lambda: table["a"] + 1, lambda: 0.0))
+        lax.cond(True, lambda: table["a"], lambda: 0.0)
+
+    assert [state.table["a"] for state, _ in three_calls(wrap(allowed))] == [2, 3, 4]
+    block = restores(table={"a": 1.0})
+    step = implicit(block(lambda: lax.cond(False, lambda: table.update(a=5.0), lambda: None)))
+    raises_each_time(RuntimeError, "'table' was changed in place", wrap(step), None)
+
+
+def test_a_transform_that_would_swallow_the_write_is_refused():
+    step = implicit(lambda x: jax.linear_transpose(lambda x: (cell(x), x)[1], x)(1.0))
+    with jax.check_tracer_leaks(False):
+        raises_each_time(NameError, "'h'", step, None, 1.0)
+
+
+@eager_and_jitted
 def test_a_body_defined_in_the_block_reads_the_current_value(wrap):
     @implicit
     @restores(level=0.0)
