@@ -1,0 +1,115 @@
+"""Times axnt beside hand-threaded JAX and its peers, taking turns, and prints a table of ratios."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+
+
+class Worker:
+    def __init__(self, python, search_path):
+        environment = {**os.environ, "PYTHONPATH": search_path}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen([python, HERE / "worker.py"], env=environment, **pipes)
+
+    def __call__(self, *request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        if not (reply := self.process.stdout.readline()):
+            raise SystemExit(f"The worker failed on {request}.")
+        return json.loads(reply)
+
+
+def show(seconds):
+    scale, unit = next(
+        (s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (0, "")] if seconds >= s
+    )
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def run_case(case, ours, peers, rounds):
+    """Each variant's median time, and its median ratio to the first variant in the same round."""
+    names = [name for name in ours("names", case) if peers or not name.startswith("peer:")]
+    workers = {name: peers if name.startswith("peer:") else ours for name in names}
+    results = {name: worker("build", case, name) for name, worker in workers.items()}
+    for name, result in results.items():
+        np.testing.assert_allclose(result, results[names[0]], rtol=1e-3, err_msg=f"{case}: {name}")
+    times = {name: [] for name in names}
+    is_slow = ours("measure", case, names[-1] if workers[names[-1]] is ours else names[0]) > 0.3
+    for i in range(3 if is_slow else rounds):
+        for name in names[:: 1 if i % 2 else -1]:
+            times[name].append(workers[name]("measure", case, name))
+    return {
+        name.removeprefix("peer:"): (np.median(each), np.median(np.divide(each, times[names[0]])))
+        for name, each in times.items()
+    }
+
+
+def time_imports(rounds):
+    def seconds(modules):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", f"import {modules}"], cwd=HERE.parent, check=True)
+        return time.perf_counter() - start
+
+    pairs = [(seconds("jax, equinox, plum"), seconds("axnt")) for _ in range(rounds)]
+    base, ours = map(statistics.median, zip(*pairs))
+    return {"jax, equinox, plum": (base, 1), "axnt": (ours, ours / base)}
+
+
+def print_row(case, row):
+    (base, (seconds, _)), *others = row.items()
+    ratios = ", ".join(f"{name} {ratio:.2f}" for name, (_, ratio) in others)
+    print(f"| {case} | {base} {show(seconds)} | {ratios} |", flush=True)
+
+
+def plot(rows, path):
+    import matplotlib.pyplot as plt
+
+    found = {re.fullmatch(r"Jitted step, (\d+) leaves", case): row for case, row in rows.items()}
+    steps = {int(match[1]): row for match, row in found.items() if match}
+    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    for name in next(iter(steps.values())):
+        style = {"marker": "o", "linewidth": 2.5} if name.startswith("axnt") else {"linewidth": 1}
+        label = "hand-threaded" if name == "hand" else name
+        axes.loglog(
+            list(steps), [row[name][0] * 1e6 for row in steps.values()], label=label, **style
+        )
+    axes.set(xlabel="state leaves", ylabel="µs per jitted step")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", help="the Python of an environment with the other libraries")
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--plot", help="where to save step time against leaf count")
+    args = parser.parse_args()
+    ours = Worker(sys.executable, str(HERE.parent))
+    peers = args.peers and Worker(args.peers, "")
+    about = ours("about")
+    if peers and peers("about")["jax"] != about["jax"]:
+        raise SystemExit(f"Install jax {about['jax']} for the peers too, or the ratios mislead.")
+    print(f"jax {about['jax']} on {about['device']}\n")
+    print("| Case | Baseline | Time as a ratio of the baseline |\n|---|---|---|")
+    rows = {}
+    for case in [*about["cases"], "Import"]:
+        if re.search(args.only, case):
+            is_import = case == "Import"
+            rows[case] = time_imports(7) if is_import else run_case(case, ours, peers, args.rounds)
+            print_row(case, rows[case])
+    if args.plot:
+        plot(rows, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Builds and times variants on request, so that two environments can take turns."""
+
+import functools
+import gc
+import json
+import sys
+import time
+
+import jax
+import numpy as np
+from cases import CASES
+
+BATCH_SECONDS = 0.03
+
+built = {}
+
+
+@functools.lru_cache(1)
+def variants(case):
+    built.clear()
+    jax.clear_caches()
+    return CASES[case]()
+
+
+def names(case):
+    return list(variants(case))
+
+
+def build(case, variant):
+    """Gives the result of the third call, for the variants to be compared by."""
+    run = variants(case)[variant]()
+    for _ in range(3):
+        start = time.perf_counter()
+        result = jax.block_until_ready(run())
+    built[variant] = run, max(1, int(BATCH_SECONDS / (time.perf_counter() - start)))
+    gc.collect()
+    gc.freeze()
+    return [float(np.asarray(x, np.float64).sum()) for x in jax.tree.leaves(result)]
+
+
+def measure(case, variant):
+    run, count = built[variant]
+    start = time.perf_counter()
+    for _ in range(count):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / count
+
+
+def about():
+    return {"cases": list(CASES), "jax": jax.__version__, "device": jax.devices()[0].device_kind}
+
+
+if __name__ == "__main__":
+    replies, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        command, *args = json.loads(line)
+        print(json.dumps(globals()[command](*args)), file=replies, flush=True)
