@@ -40,12 +40,12 @@ def start_python(*args, cwd=ROOT):
     return subprocess.Popen([sys.executable, *map(str, args)], cwd=cwd, env=environment, **pipes)
 
 
-def finish(process):
+def finish(process, code=0):
     try:
         stdout, stderr = process.communicate(timeout=300)
     finally:
         process.kill()
-    assert process.returncode == 0, stderr
+    assert process.returncode == code, stderr
     return stdout
 
 

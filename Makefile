@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n 2 --dist loadfile
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs wheel-check bench
+
+# Each stamp stands for an install, and is redone when the dependencies change.
+$(VENV)/.demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[coreml]"
+	touch $@
+
+# unxt, quaxed and quax-blocks are tested on our quax, so they must not bring their own.
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps "unxt<2" quaxed quax-blocks
+	touch $@
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+wheel-check:
+	$(PYTHON) tests/check_install.py
+
+# The peers include the published axnt and quax, so they get an environment of their own.
+$(VENV)-peers/.peers: $(VENV)/.dev
+	$(BIN)/pip install --quiet matplotlib
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$($(BIN)/pip freeze | grep -i '^jax[=l_-]') \
+		axnt quax flax dm-haiku ninjax equinox
+	touch $@
+
+bench: $(VENV)-peers/.peers
+	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python --plot docs/step_time.png
+	$(BIN)/python benchmarks/exporting.py
