@@ -15,7 +15,7 @@ from axnt._packing import PackedState, repack, unpack
 from axnt._scope import Scope
 from axnt._state import State, as_state
 from axnt._store import Store, holds_value
-from axnt._wrappers import layers, signature_of, supports_descriptors
+from axnt._wrappers import bound_count, layers, signature_of, supports_descriptors
 from quax import _jax
 from quax._interpreter import Interpreter
 from quax._value import is_value
@@ -184,10 +184,17 @@ def unwrap(fn: Any) -> Boundary[..., Any]:
     return boundary
 
 
+def step_signature(fn: Any) -> inspect.Signature:
+    """The parameters of a step. `inspect` miscounts them for some wrapped methods."""
+    boundary = find_boundary(fn)
+    if boundary is None:
+        return signature_of(fn)
+    parameters = list(boundary.__signature__.parameters.values())
+    return inspect.Signature(parameters[bound_count(fn, boundary) :])
+
+
 def state_parameter(fn: Any) -> tuple[int, str] | None:
     """The position and name under which `fn` takes its state, if it wraps a boundary."""
     boundary = find_boundary(fn)
-    if boundary is None:
-        return None
-    names = list(signature_of(fn).parameters)
-    return (names.index(boundary.argname), boundary.argname) if boundary.argname in names else None
+    position = -1 if boundary is None else boundary.position - bound_count(fn, boundary)
+    return None if boundary is None or position < 0 else (position, boundary.argname)

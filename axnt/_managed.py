@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
 from axnt._discovery import CHILDREN
-from axnt._implicit import Boundary, state_parameter
+from axnt._implicit import Boundary, state_parameter, step_signature
 from axnt._init import probe
 from axnt._scope import Restore, Scope, commit, read
 from axnt._sites import Site, call_site, definition
 from axnt._state import EMPTY, State, with_entries
 from axnt._store import PROBE, holds_value
-from axnt._wrappers import is_jitted, layers, signature_of, supports_descriptors
+from axnt._wrappers import is_jitted, layers, supports_descriptors
 from quax import _jax
 from quax._interpreter import Interpreter
 from quax._value import is_value
@@ -32,7 +32,7 @@ class _BranchName(string.Formatter):
     def __init__(self, template: str, fn: Callable[..., Any]) -> None:
         self.template = template
         fields = [field for _, field, _, _ in self.parse(template) if field is not None]
-        self.signature = signature_of(fn) if fields else None
+        self.signature = step_signature(fn) if fields else None
         self.fixed = None if fields else template.format()
         for field in fields:
             name = re.split(r"[.\[]", field)[0]

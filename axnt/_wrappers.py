@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 
 _TRANSFORM_PACKAGES = ("jax", "jaxlib", "equinox", "quax", "axnt")
@@ -20,11 +21,29 @@ def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(fn)
 
 
+def _peel(fn: Any) -> tuple[Any, int]:
+    """What `fn` calls, if that can be seen, and how many leading arguments it supplies."""
+    # A bound method forwards `__wrapped__` from its function, which would skip that function.
+    if inspect.ismethod(fn):
+        return fn.__func__, 1
+    if isinstance(fn, eqx.Partial) and not fn.keywords:
+        return fn.func, len(fn.args)
+    if hasattr(fn, "__wrapped__"):
+        return fn.__wrapped__, 0
+    call = inspect.getattr_static(type(fn), "__call__", None)
+    return (call, 1) if hasattr(call, "__wrapped__") else (None, 0)
+
+
 def layers(fn: Any) -> list[Any]:
     """`fn`, and each function that it wraps in turn."""
-    # A bound method forwards `__wrapped__` from its function, which would skip that function.
-    fn = fn.__func__ if inspect.ismethod(fn) else fn
-    return [fn, *layers(fn.__wrapped__)] if hasattr(fn, "__wrapped__") else [fn]
+    inner, _ = _peel(fn)
+    return [fn] if inner is None else [fn, *layers(inner)]
+
+
+def bound_count(fn: Any, layer: Any) -> int:
+    """How many leading arguments, such as `self`, a call to `fn` adds on its way to `layer`."""
+    inner, count = _peel(fn)
+    return 0 if fn is layer else count + bound_count(inner, layer)
 
 
 def is_transform(layer: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from axnt._implicit import state_parameter
+from axnt._implicit import state_parameter, step_signature
 from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
 from axnt._packing import unpack
@@ -41,7 +41,8 @@ class EntryPoint:
         self._position, _ = state_parameter(fn) or (0, "")
         self._static = {n for f in layers(fn) if is_jitted(f) for n in _jax.static_parameters(f)}
         self._fn = functools.partial(fn, *args[: self._position])  # A `self` holds weights.
-        self._signature = inspect.signature(self._fn)
+        parameters = list(step_signature(fn).parameters.values())
+        self._signature = inspect.Signature(parameters[self._position :])
         self._arguments, varying = self._bind(args, kwargs)
         found, self._structure = jax.tree.flatten_with_path(varying)
         self._leaves = [leaf for _, leaf in found]

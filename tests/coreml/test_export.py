@@ -216,6 +216,21 @@ def test_methods_pytrees_and_static_arguments(path, bound):
     assert_close(coreml.load(path).predict({"batch_a": x, "batch_b": 1}), np.float32([6, -10]))
 
 
+@pytest.mark.parametrize("jit", [eqx.filter_jit, jax.jit])
+@pytest.mark.parametrize("pick", [lambda model: model, lambda model: model.__call__])
+def test_a_callable_model(path, jit, pick):
+    class Scale(eqx.Module):
+        weight: jax.Array
+
+        @jit
+        @implicit
+        def __call__(self, audio):
+            return add(self.weight * audio)
+
+    coreml.export(pick(Scale(jnp.array(2.0))), x, path=path)
+    assert_close(coreml.load(path).predict({"audio": x}), 1 + 2 * x)
+
+
 @pytest.mark.parametrize("form", [pack, State._asdict])
 def test_starting_from_a_given_state(path, form):
     state = form(step(None, x)[0])
