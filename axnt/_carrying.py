@@ -5,20 +5,16 @@ with the state in its carry, and a commit. That happens before any enclosing `gr
 sees it, so they transform exactly the program that threading by hand would have given.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 from axnt._globals import check_not_mutated
 from axnt._scope import STATE_EFFECT, Restore, Scope, commit, commit_p, read, read_p
-from axnt._sites import Site
-from axnt._slots import Leaves, Slot, is_key
-from axnt._state import Path, describe
+from axnt._slots import Leaves, Slot, shared
+from axnt._state import Path
 from quax import _control_flow, _jax
 
 _jax.hide_from_tracebacks(__file__)
@@ -39,37 +35,6 @@ def _restores_in(jaxpr: _jax.Jaxpr) -> Iterator[Restore]:
             yield from eqn.params["restores"]
 
 
-def _same_arrays(first: Any, second: Any) -> bool:
-    def data(x: Any) -> np.ndarray:
-        return np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
-
-    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
-    return all(data(a).tobytes() == data(b).tobytes() for a, b in pairs)
-
-
-def _shared(first: Slot, second: Slot, site: Site) -> Slot:
-    """One slot for a key that two arms declare. They must agree on what it starts from."""
-    if (first.source, first.start) == (second.source, second.start):
-        return first
-    if (first.structure, first.types) != (second.structure, second.types):
-        raise TypeError(
-            f"State {first} is declared as {describe(first.template)} in one arm and as "
-            f"{describe(second.template)} in another ({site}). Declare it alike in both."
-        )
-
-    def source() -> Sequence[Any]:
-        with jax.core.eval_context():
-            agree = _same_arrays(first.default({}), second.default({}))
-        if not agree:
-            raise ValueError(
-                f"State {first} has a different default in each arm ({site}), so it is not "
-                "clear what it starts from. Declare the same default in both."
-            )
-        return first.source()
-
-    return dataclasses.replace(first, source=source)
-
-
 def _carry(
     primitive: Primitive, trace: Any, operands: Sequence[Any], params: dict[str, Any]
 ) -> list[Any] | None:
@@ -86,9 +51,8 @@ def _carry(
                 )
     slots: dict[Path, Slot] = {}
     reads = [eqn.params for body in bodies for eqn in body.eqns if eqn.primitive is read_p]
-    for each in reads:
-        for slot in each["slots"]:
-            slots[slot.path] = _shared(slots.get(slot.path, slot), slot, each["site"])
+    for slot in (slot for each in reads for slot in each["slots"]):
+        slots[slot.path] = shared(slots.get(slot.path, slot), slot)
     restores: dict[Path, Restore] = {}
     for restore in (restore for body in bodies for restore in _restores_in(body)):
         path = restore.slot.path

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jax
 
 from axnt._globals import MISSING, nested_code
-from axnt._slots import Slot
+from axnt._slots import Slot, shared
 from axnt._state import Path
 from axnt._wrappers import is_jitted, is_transform, layers
 
@@ -76,9 +76,10 @@ class _Search:
         self.visited: dict[tuple[int, int], Any] = {}
 
     def add(self, slot: Slot) -> None:
-        other = self.slots.setdefault(slot.path, slot)
-        if (other.source, other.start) != (slot.source, slot.start):
-            _needs_arguments(f"more than one block declares {slot}")
+        other = self.slots.get(slot.path, slot)
+        if (other.structure, other.types) != (slot.structure, slot.types):
+            _needs_arguments(f"two blocks declare {slot} differently")
+        self.slots[slot.path] = shared(other, slot)
 
     def visit(self, x: Any, instance: Any = MISSING) -> None:
         if (id(x), id(instance)) in self.visited or _is_boundary(x):

@@ -156,6 +156,37 @@ def _is_strong_array(x: Any) -> bool:
     return isinstance(x, jax.Array) and not jax.typeof(x).weak_type
 
 
+def _same_arrays(first: Any, second: Any) -> bool:
+    def data(x: Any) -> np.ndarray:
+        return np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
+
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
+    return all(data(a).tobytes() == data(b).tobytes() for a, b in pairs)
+
+
+def shared(first: Slot, second: Slot) -> Slot:
+    """One slot for a key that two blocks declare, as two arms may. They must agree on its default."""
+    if (first.source, first.start) == (second.source, second.start):
+        return first
+    if (first.structure, first.types) != (second.structure, second.types):
+        raise TypeError(
+            f"State {first} is declared as {describe(first.template)} by one block and as "
+            f"{describe(second.template)} by another. Declare it alike in both."
+        )
+
+    def source() -> Sequence[Any]:
+        with jax.core.eval_context():
+            agree = _same_arrays(first.default({}), second.default({}))
+        if not agree:
+            raise ValueError(
+                f"State {first} has a different default in each of two blocks, so it is not "
+                "clear what it starts from. Declare the same default in both."
+            )
+        return first.source()
+
+    return dataclasses.replace(first, source=source)
+
+
 def default_state(slots: Iterable[Slot]) -> State:
     made: dict[Source, Sequence[Any]] = {}
     return with_entries(EMPTY, {slot.path: slot.default(made) for slot in slots})

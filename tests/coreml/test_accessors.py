@@ -108,6 +108,12 @@ def test_closures_are_followed_and_other_boundaries_are_not():
     assert implicit(lambda: (local(), own_state(None, x))).initial_state._fields == ("local",)
 
 
+def test_two_arms_may_declare_one_key():
+    other = restores(total=np.zeros(2))(lambda x: x)
+    step = implicit(lambda x: jax.lax.cond(x[0] > 0, add, other, x))
+    assert_close(step.initial_state, np.zeros(2))
+
+
 @pytest.mark.parametrize(
     "inner",
     [
