@@ -101,15 +101,9 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(const)
 
 
-def _traces(trace: Any) -> Iterator[Any]:
-    while trace is not None:
-        yield trace
-        trace = _jax.outer_trace(trace)
-
-
 def _check_use(binding: Binding, user: FrameType) -> None:
     """Refuses a use of the global inside a function that JAX traces once and then replays."""
-    inner = set(_traces(_jax.current_trace())) - set(_traces(binding.trace))
+    inner = set(_jax.enclosing(_jax.current_trace())) - set(_jax.enclosing(binding.trace))
     transforms = {staged[0] for staged in map(_jax.staged_for, inner) if staged}
     if not transforms or user.f_globals is not binding.variable.namespace:
         return

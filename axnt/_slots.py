@@ -66,6 +66,7 @@ class Slot:
     structure: Any
     types: list[tuple[tuple[int, ...], Any]]
     is_array: bool
+    has_values: bool
     source: Source
     start: int  # Where this default begins among the source's arrays.
     branches: Path = ()  # The names still to be folded into PRNG keys, innermost first.
@@ -74,7 +75,8 @@ class Slot:
     def declare(cls, path: Path, template: Any, source: Source, start: int = 0) -> "Slot":
         leaves, structure = jax.tree.flatten(template, is_leaf=is_value)
         types, is_array = [_type_of(x) for x in leaves], structure.node_data() is None
-        return cls(path, template, structure, types, is_array, source, start)
+        has_values = any(map(is_value, leaves))
+        return cls(path, template, structure, types, is_array, has_values, source, start)
 
     def __repr__(self) -> str:
         return show_path(self.path)
@@ -83,8 +85,8 @@ class Slot:
         if branch is None:
             return self
         path, branches = (branch, *self.path), (*self.branches, branch)
-        declared = self.template, self.structure, self.types, self.is_array, self.source, self.start
-        return Slot(path, *declared, branches)
+        declared = self.template, self.structure, self.types, self.is_array, self.has_values
+        return Slot(path, *declared, self.source, self.start, branches)
 
     def default(self, made: dict[Source, Sequence[Any]]) -> Any:
         """The default, in new buffers. `made` lets slots that share a source run it once."""
@@ -165,7 +167,7 @@ def _same_arrays(first: Any, second: Any) -> bool:
 
 
 def shared(first: Slot, second: Slot) -> Slot:
-    """One slot for a key that two blocks declare, as two arms may. They must agree on its default."""
+    """One slot for a key that two blocks declare, as two arms may. Their defaults must agree."""
     if (first.source, first.start) == (second.source, second.start):
         return first
     if (first.structure, first.types) != (second.structure, second.types):

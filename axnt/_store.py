@@ -63,19 +63,23 @@ class Store:
         position = branch._positions.get(path[-1])
         value = slot.default(self.made) if position is None else tuple.__getitem__(branch, position)
         leaves = self.started_from[path] = slot.flatten(value)
-        if isinstance(value, _jax.ARRAY_CLASSES):
-            return leaves
-        if self.trace is None:
-            if any(map(is_value, leaves)):
+        if slot.has_values or any(map(is_value, leaves)):
+            self._check_values(slot, leaves)
+        return leaves
+
+    def _check_values(self, slot: Slot, leaves: Leaves) -> None:
+        for x, declared in zip(leaves, _declared(slot)):
+            if is_value(x) and self.trace is None:
                 raise TypeError(
                     f"State {slot} is a quax Value, which earlier eager calls of this step never "
                     "reached. Call the step under `jax.jit`, or restore that key in every call."
                 )
-        elif any(map(is_value, leaves)):
-            for x, declared in zip(leaves, _declared(slot)):
-                if is_value(x) and is_value(declared) and not _alike(x, declared):
-                    raise slot.mismatch(value, None, "Give a Value of the declared structure.")
-        return leaves
+            # An outer interpreter shows its Values as plain arrays, and checks them itself.
+            outer = _jax.enclosing(_jax.current_trace())
+            is_disguised = not is_value(x) and any(isinstance(t, Interpreter) for t in outer)
+            if is_value(declared) and not is_disguised and not _alike(x, declared):
+                advice = "Give a Value of the declared structure."
+                raise slot.mismatch(slot.unflatten(leaves), None, advice)
 
     def result(self, scope: Scope) -> State:
         """The state to return. Call it outside the interpreter."""

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -57,19 +57,17 @@ def staged_for(trace: Any) -> tuple[str, str] | None:
     return info.traced_for, info.func_name
 
 
-def outer_trace(trace: Any) -> Any:
-    return getattr(trace, "parent_trace", None)
+def enclosing(trace: Any) -> Iterator[Any]:
+    """`trace`, and each trace around it."""
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
 
 
 def is_live(tracer: Any) -> bool:
     """Whether the transform that made `tracer` encloses the code now running."""
-    owner, trace = tracer._trace, current_trace()
-    tag = getattr(owner, "tag", owner)
-    while trace is not None:
-        if getattr(trace, "tag", trace) is tag:
-            return True
-        trace = outer_trace(trace)
-    return False
+    tag = getattr(tracer._trace, "tag", tracer._trace)
+    return any(getattr(trace, "tag", trace) is tag for trace in enclosing(current_trace()))
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import assert_close, eager_and_jitted, raises_each_time
 
+import quax
 from axnt import State, implicit, init, managed, restores, unwrap
 from quax.examples import lora
 from quax.examples.unitful import Unitful, meters, seconds
@@ -225,8 +226,20 @@ def test_a_value_must_stay_what_it_was(wrap):
         length = x
 
     length = Unitful(jnp.ones(()), meters)
-    for state, x in [(None, dt), (None, jnp.ones(())), ({"length": dt}, length)]:
+    for state, x in [
+        (None, dt),
+        (None, jnp.ones(())),
+        ({"length": dt}, length),
+        ({"length": 1.0}, 1.0),
+    ]:
         raises_each_time(TypeError, "'length'", wrap(overwrite), state, x)
+
+
+def test_a_jitted_step_with_values_runs_under_quaxify():
+    jitted = jax.jit(implicit(move))
+    state, _ = quax.quaxify(jitted)(init(jitted, velocity, dt), velocity, dt)
+    assert state.position.units == {meters: 1}
+    assert_close(state.position.array, np.full(2, 0.5))
 
 
 @eager_and_jitted
