@@ -44,7 +44,9 @@ def main():
         (wheel,) = Path(folder).glob("*.whl")
         with_extra = [STEP + EXPORT, (ROOT / "examples/demo.py").read_text()]
         extra = with_extra if sys.version_info < (3, 14) else []
-        for name, source in {"wheel": wheel.as_uri(), "git URL": f"git+{ROOT.as_uri()}"}.items():
+        # Older versions of pip insist on a host.
+        git_url = ROOT.as_uri().replace("file://", "git+file://localhost")
+        for name, source in {"wheel": wheel.as_uri(), "git URL": git_url}.items():
             quaxed = [["install", "quaxed"], BESIDE_QUAXED]
             plain = [["install", f"axnt @ {source}"], STEP]
             steps = [*plain, *quaxed] if name == "wheel" else [quaxed[0], *plain, quaxed[1]]
