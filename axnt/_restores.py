@@ -108,7 +108,7 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
                 f"`{name}` has a transform under `@restores({keys[0]}=...)`, which would hide its "
                 "writes. Put `@restores` directly on the function, and the transform above it."
             )
-    if not inspect.isfunction(inner) and not inspect.ismethod(inner):
+    if not inspect.isfunction(inner):
         raise TypeError(f"`@restores` takes a Python function, not {inner!r}. Wrap it in a `def`.")
     code = inner.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):

@@ -140,11 +140,7 @@ class Slot:
         ):
             advice = f"Declare a default of dtype {aval.dtype}, or cast with `.astype`."
             raise self.mismatch(value, written_at, advice)
-        return (
-            leaf.astype(dtype)
-            if isinstance(leaf, jax.Array) and not aval.weak_type
-            else jnp.array(leaf, dtype)
-        )
+        return leaf.astype(dtype) if _is_strong_array(leaf) else jnp.array(leaf, dtype)
 
     def mismatch(self, value: Any, written_at: object, advice: str) -> TypeError:
         found = "the given state has" if written_at is None else "was written as"

@@ -57,12 +57,15 @@ class Store:
             self.branches[path] = as_state(parent[path[-1]], path) if path[-1] in parent else EMPTY
         return self.branches[path]
 
-    def _load(self, slot: Slot) -> Leaves:
-        path = slot.path
-        branch = self._branch(path[:-1])
-        position = branch._positions.get(path[-1])
+    def lookup(self, slot: Slot) -> Leaves:
+        """The given state's value for `slot`, or else its default."""
+        branch = self._branch(slot.path[:-1])
+        position = branch._positions.get(slot.path[-1])
         value = slot.default(self.made) if position is None else tuple.__getitem__(branch, position)
-        leaves = self.started_from[path] = slot.flatten(value)
+        return slot.flatten(value)
+
+    def _load(self, slot: Slot) -> Leaves:
+        leaves = self.started_from[slot.path] = self.lookup(slot)
         if slot.has_values or any(map(is_value, leaves)):
             self._check_values(slot, leaves)
         return leaves

@@ -14,7 +14,8 @@ from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
 from axnt._packing import unpack
 from axnt._slots import struct_of
-from axnt._state import EMPTY, State, as_state, with_entries
+from axnt._state import EMPTY, State, with_entries
+from axnt._store import Store
 from axnt._wrappers import is_jitted, layers
 from axnt.coreml._limits import check_tensor
 from quax import _jax
@@ -88,13 +89,5 @@ class EntryPoint:
 
     def start(self, given: Any) -> State:
         """This entry point's keys, from `given` where it has them and else from their defaults."""
-        entries: dict[Any, Any] = {}
-        made: dict[Any, Any] = {}
-        for slot in self.slots:
-            *branches, key = slot.path
-            branch = unpack(given)
-            for name in branches:
-                branch = as_state(branch[name], slot.path) if name in branch else EMPTY
-            value = branch[key] if key in branch else slot.default(made)
-            entries[slot.path] = slot.unflatten(slot.flatten(value))
-        return with_entries(EMPTY, entries)
+        store = Store(unpack(given), None)
+        return with_entries(EMPTY, {s.path: s.unflatten(store.lookup(s)) for s in self.slots})
