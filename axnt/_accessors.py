@@ -10,7 +10,6 @@ from jax.tree_util import keystr
 
 from axnt._discovery import reachable_slots
 from axnt._names import leaf_names, path_parts
-from axnt._scope import Restore
 from axnt._slots import Slot, default_state, is_key
 from axnt._state import State, as_state, items, with_entries
 from axnt._store import PROBE_KEY
@@ -36,13 +35,15 @@ class Accessors:
     argname: str
 
     def __init__(self) -> None:
-        # What the latest call restored, the structure of its state, and `needs_positions`.
-        self._seen: tuple[Sequence[Restore], Any, bool] | None = None
+        # Of the latest call: the slots, how many branches deep this boundary was in their paths,
+        # the structure of its state, and `needs_positions`.
+        self._seen: tuple[Sequence[Slot], int, Any, bool] | None = None
 
     def _slots(self) -> list[Slot]:
         if self._seen is None:
             return reachable_slots(self.fn)
-        return [restore.slot for restore in self._seen[0]]
+        slots, depth, *_ = self._seen
+        return [slot.below(depth) for slot in slots]
 
     @property
     def initial_state(self) -> State:
@@ -99,7 +100,7 @@ class Accessors:
 
     def _bindings(self) -> list[tuple[int | str, int | str, str]]:
         """For each leaf: the argument and the result as JAX exports them, and its own name."""
-        _, layout, by_position = self._seen or ((), jax.tree.structure(None), False)
+        *_, layout, by_position = self._seen or (jax.tree.structure(None), False)
         given = layout.unflatten(range(layout.num_leaves))
         inputs = {
             tuple(path_parts(path)): (path, i) for path, i in jax.tree.leaves_with_path(given)

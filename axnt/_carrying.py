@@ -23,9 +23,9 @@ Carried = dict[Path, Leaves]
 
 
 def _run(jaxpr: _jax.Jaxpr, operands: Sequence[Any], carried: Carried) -> tuple[list[Any], Carried]:
-    with Scope(lambda slots, _: [carried[slot.path] for slot in slots]) as scope:
-        results = _jax.evaluate(jaxpr, operands)
-    return results, {**carried, **scope.written}
+    scope = Scope(lambda slots, _: [carried[slot.path] for slot in slots])
+    results = scope.run(_jax.evaluate, (jaxpr, operands), {})
+    return results, carried | {slot.path: new for slot, _, new in scope.updates if new is not None}
 
 
 def _restores_in(jaxpr: _jax.Jaxpr) -> Iterator[Restore]:
@@ -57,11 +57,11 @@ def _carry(
     for restore in (restore for body in bodies for restore in _restores_in(body)):
         path = restore.slot.path
         if restore.written or path not in restores:
-            restores[path] = restore._replace(slot=slots[path])
+            restores[path] = restore
     with set_current_trace(trace):
         carried = dict(zip(slots, read(list(slots.values()), reads[0]["site"])))
         results, carried = _control_flow.rebuild(primitive, params, _run, operands, carried)
-        commit(list(restores.values()), [carried[p] for p, r in restores.items() if r.written])
+        commit([(slots[p], r.site, carried[p] if r.written else None) for p, r in restores.items()])
     return results
 
 

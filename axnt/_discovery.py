@@ -127,7 +127,7 @@ class _Search:
         for layer in layers(child)[1:]:
             if _is_boundary(layer):
                 for slot in reachable_slots(layer.fn, instance):
-                    self.add(slot.under(branch))
+                    self.add(slot.under(() if branch is None else (branch,)))
                 return
             if is_transform(layer) and not is_jitted(layer):
                 break

@@ -46,6 +46,23 @@ class Binding(str):
             _check_use(self, sys._getframe(1))
         return True
 
+    def release(self) -> Any:
+        """Gives the final value, or MISSING if the block deleted it."""
+        variable, self.frame, self.trace = self.variable, None, None
+        namespace, active = variable.namespace, variable.active
+        _lent.containers.pop(id(self), None)
+        value = namespace.pop(self, MISSING)
+        with _lock:
+            if self.shadowed is not None:
+                active[threading.get_ident()] = self.shadowed
+                return value
+            del active[threading.get_ident()]
+            if not active and variable.outside is not None:
+                outside, variable.outside = variable.outside, None
+                if outside in namespace:
+                    namespace[variable.name] = namespace.pop(outside)
+        return value
+
 
 class Variable:
     """One name in one module."""
@@ -68,22 +85,6 @@ class Variable:
             self.active[thread] = binding
         self.namespace[binding] = value
         return binding
-
-    def unbind(self, binding: Binding) -> Any:
-        """Gives the final value, or MISSING if the block deleted it."""
-        binding.frame = binding.trace = None
-        _lent.containers.pop(id(binding), None)
-        value = self.namespace.pop(binding, MISSING)
-        with _lock:
-            if binding.shadowed is not None:
-                self.active[threading.get_ident()] = binding.shadowed
-                return value
-            del self.active[threading.get_ident()]
-            if not self.active and self.outside is not None:
-                outside, self.outside = self.outside, None
-                if outside in self.namespace:
-                    self.namespace[self.name] = self.namespace.pop(outside)
-        return value
 
 
 _variables: weakref.WeakValueDictionary[tuple[int, str], Variable] = weakref.WeakValueDictionary()

@@ -27,6 +27,8 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
 
+_flatten = jax.tree_util.default_registry.flatten
+
 
 def _with_state(fn: Callable[..., Any], argname: str) -> tuple[inspect.Signature, int]:
     """The boundary's signature, and the position of the state in it."""
@@ -103,27 +105,28 @@ class Boundary(Accessors, Generic[P, R]):
         return args[self.position], args[: self.position] + args[self.position + 1 :]
 
     def _run(self, given: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[State, Any]:
-        state, layout = as_state(given), jax.tree.structure(given)
+        state, (_, layout) = as_state(given), _flatten(given)
         has_values = holds_value((self.fn, *args, *kwargs.values()))
         eager = _jax.is_eager(_jax.current_trace())
         # Eager operations are several times slower under any trace. So leave the interpreter out
         # once a call has shown that a state like this one is complete, and holds no Value.
         if eager and not has_values and layout in self._plain_states:
             store = Store(state, None)
-            with Scope(store.fetch) as scope:
-                result = self.fn(*args, **kwargs)
+            scope = Scope(store.fetch)
+            result = scope.run(self.fn, args, kwargs)
         else:
             trace, fn = Interpreter(), self.fn
             store = Store(state, trace)
             if has_values:
                 fn, args, kwargs = jax.tree.map(trace.box, (fn, args, kwargs), is_leaf=is_value)
-            with set_current_trace(trace), Scope(store.fetch) as scope:
-                result = fn(*args, **kwargs)
+            with set_current_trace(trace):
+                scope = Scope(store.fetch)
+                result = scope.run(fn, args, kwargs)
             result = trace.unbox_tree(result)
             if eager and not store.made and not trace.tag.has_values:
                 self._plain_states.add(layout)
-        self._seen = scope.restores, layout, not eager and needs_positions(self, (args, kwargs))
-        return store.result(scope), result
+        self._seen = scope.slots(), 0, layout, not eager and needs_positions(self, (args, kwargs))
+        return store.result(scope.updates), result
 
 
 class _Decorator(Protocol):

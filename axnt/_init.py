@@ -9,7 +9,7 @@ import numpy as np
 
 from axnt._implicit import state_parameter
 from axnt._slots import Slot, default_state, struct_of
-from axnt._state import State, describe, entries_of
+from axnt._state import EMPTY, State, describe, entries_of, with_entries
 from axnt._store import PROBE, PROBE_KEY
 from axnt._wrappers import is_jitted
 from quax import _jax
@@ -19,10 +19,13 @@ _jax.hide_from_tracebacks(__file__)
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
-_slots_of_jaxpr: weakref.WeakKeyDictionary[Any, list[Slot]] = weakref.WeakKeyDictionary()
+# A function's keys, and the structure of a state that has one leaf for each.
+Keys = tuple[list[Slot], Any]
+
+_keys_of_jaxpr: weakref.WeakKeyDictionary[Any, Keys] = weakref.WeakKeyDictionary()
 
 
-def _slots_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> list[Slot]:
+def _keys_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> Keys:
     """Turns the state that a probed function returned into one slot for each key."""
     name = getattr(fn, "__name__", fn)
     result = structure.unflatten(jaxpr.out_avals)
@@ -48,10 +51,10 @@ def _slots_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> list[Slot]:
         if path != (PROBE_KEY,):
             slots.append(Slot.declare(path, jax.tree.map(struct_of, value), source, start))
             start += len(jax.tree.leaves(value))
-    return slots
+    return slots, jax.tree.structure(with_entries(EMPTY, {slot.path: 0 for slot in slots}))
 
 
-def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Keys:
     """The keys that `fn` restores for these arguments, one of which is `PROBE`."""
     try:
         return _probe(fn, args, kwargs)
@@ -65,12 +68,12 @@ def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
         raise
 
 
-def _probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+def _probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Keys:
     if is_jitted(fn):
         traced = fn.trace(*args, **kwargs)  # JAX caches this, and so decides what is static.
-        if traced.jaxpr not in _slots_of_jaxpr:
-            _slots_of_jaxpr[traced.jaxpr] = _slots_from(traced.jaxpr, traced.out_tree, fn)
-        return _slots_of_jaxpr[traced.jaxpr]
+        if (keys := _keys_of_jaxpr.get(jaxpr := traced.jaxpr)) is None:
+            keys = _keys_of_jaxpr[jaxpr] = _keys_from(jaxpr, traced.out_tree, fn)
+        return keys
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def call(*arrays: Any) -> Any:
@@ -81,13 +84,13 @@ def _probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
         return fn(*args, **kwargs)
 
     arrays = tuple(x for x in leaves if isinstance(x, ARRAYS))
-    return _slots_from(*trace_flat(call, jax.tree.structure(arrays), arrays), fn)
+    return _keys_from(*trace_flat(call, jax.tree.structure(arrays), arrays), fn)
 
 
 def declared_slots(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
     """As `probe`, for arguments that leave the state out."""
     position, _ = state_parameter(fn) or (0, "")
-    return probe(fn, (*args[:position], PROBE, *args[position:]), kwargs)
+    return probe(fn, (*args[:position], PROBE, *args[position:]), kwargs)[0]
 
 
 def init(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> State:

@@ -14,9 +14,10 @@ from jax.extend.core import set_current_trace
 from axnt._discovery import CHILDREN
 from axnt._implicit import Boundary, state_parameter, step_signature
 from axnt._init import probe
-from axnt._scope import Restore, Scope, commit, read
+from axnt._scope import ChildScope, commit, read
 from axnt._sites import Site, call_site, definition
-from axnt._state import EMPTY, State, with_entries
+from axnt._slots import Slot
+from axnt._state import Path, State
 from axnt._store import PROBE, holds_value
 from axnt._wrappers import is_jitted, layers, supports_descriptors
 from quax import _jax
@@ -24,6 +25,8 @@ from quax._interpreter import Interpreter
 from quax._value import is_value
 
 _jax.hide_from_tracebacks(__file__)
+
+_NO_STATE = jax.tree.structure(None)
 
 
 class _BranchName(string.Formatter):
@@ -42,7 +45,7 @@ class _BranchName(string.Formatter):
                     f"{self.signature}. Name a parameter, or double the braces to keep them."
                 )
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
         if self.signature is None:
             return self.fixed
         bound = self.signature.bind(*args, **kwargs)
@@ -64,40 +67,31 @@ class _BranchName(string.Formatter):
 
 
 def _run_inline(
-    child: Boundary[..., Any], branch: str | None, args: Any, kwargs: dict[str, Any], site: Site
+    child: Boundary[..., Any], branch: Path, args: Any, kwargs: dict[str, Any], site: Site
 ) -> Any:
     """Runs a bare boundary's function in place. Each block reads from above, under `branch`."""
-
-    def fetch(slots: Sequence[Any], _: Site) -> Any:
-        return scope.read_outer([slot.under(branch) for slot in slots], site)
-
     _, args = child.split(args, kwargs)
-    with Scope(fetch) as scope:
-        result = child.fn(*args, **kwargs)
-    child._seen = scope.restores, jax.tree.structure(None), False
-    restores = [Restore(slot.under(branch), site, written) for slot, _, written in scope.restores]
-    commit(restores, [scope.written[slot.path] for slot, _, written in scope.restores if written])
+    scope = ChildScope(branch, site)
+    result = scope.run(child.fn, args, kwargs)
+    child._seen = scope.slots(), len(scope.prefix), _NO_STATE, False
+    scope.hand_over()
     return result
 
 
-def _run_wrapped(fn: Any, branch: str | None, call_with: Any, site: Site) -> Any:
+def _run_wrapped(fn: Any, branch: Path, call_with: Any, site: Site) -> Any:
     """Runs a child under `jit`, `vmap` or another wrapper, which needs a real state."""
-    slots = probe(fn, *call_with(PROBE))
-    outer = [slot.under(branch) for slot in slots]
-    before = read(outer, site)
-    given = with_entries(EMPTY, {s.path: s.unflatten(leaves) for s, leaves in zip(slots, before)})
-    args, kwargs = call_with(given)
+    slots, outline = probe(fn, *call_with(PROBE))
+    slots = [slot.under(branch) for slot in slots]
+    args, kwargs = call_with(outline.unflatten(map(Slot.unflatten, slots, read(slots, site))))
     state, result = fn(*args, **kwargs)
-    if jax.tree.structure(state) != jax.tree.structure(given):
+    try:
+        values = outline.flatten_up_to(state)
+    except ValueError:
         raise TypeError(
             f"Other keys were restored at {site}, than when the child was first traced. "
             "What it restores may depend on its arguments, but on nothing else."
-        )
-    values = [
-        each.flatten(functools.reduce(State.__getitem__, slot.path, state), site)
-        for slot, each in zip(slots, outer)
-    ]
-    commit([Restore(slot, site, True) for slot in outer], values)
+        ) from None
+    commit([(slot, site, slot.flatten(value, site)) for slot, value in zip(slots, values)])
     return result
 
 
@@ -121,7 +115,7 @@ def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
         if place is None:
             return fn(*args, **kwargs)
         site, trace = call_site(callee), _jax.current_trace()
-        branch = None if name is None else name(args, kwargs)
+        branch = () if name is None else (name(args, kwargs),)
         has_values = holds_value((*args, *kwargs.values()))
         if has_values and isinstance(trace, Interpreter):
             # They have to meet the Values in the state, which belong to this interpreter.

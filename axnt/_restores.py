@@ -14,8 +14,8 @@ import numpy as np
 
 from axnt import _carrying
 from axnt._discovery import BLOCKS
-from axnt._globals import MISSING, variable_for
-from axnt._scope import Restore, commit, read
+from axnt._globals import MISSING, Binding, variable_for
+from axnt._scope import Update, commit, read
 from axnt._sites import Site, call_site, definition
 from axnt._slots import Leaves, Slot, overflows, struct_of
 from axnt._wrappers import is_transform, layers, signature_of, supports_descriptors
@@ -130,38 +130,44 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
     return inner
 
 
+def _check_live(slot: Slot, leaves: Leaves, site: Site) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
+            raise RuntimeError(
+                f"State {slot} was assigned inside a JAX transform, in the call "
+                f"at {site}. Return the new value from the transformed function "
+                "and assign it in the block, or make that function the block."
+            )
+
+
 def _save(
     slots: Sequence[Slot], before: Sequence[Leaves], after: Sequence[Any], site: Site
 ) -> None:
-    restores, values = [], []
+    updates: list[Update] = []
     for slot, old, value in zip(slots, before, after):
         if value is MISSING:
             raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
         leaves = slot.flatten(value, site)
-        written = any(map(operator.is_not, leaves, old))
-        restores.append(Restore(slot, site, written))
-        if written:
-            values.append(leaves)
-            for leaf in leaves:
-                if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
-                    raise RuntimeError(
-                        f"State {slot} was assigned inside a JAX transform, in the call "
-                        f"at {site}. Return the new value from the transformed function "
-                        "and assign it in the block, or make that function the block."
-                    )
-    commit(restores, values)
+        if any(map(operator.is_not, leaves, old)):
+            _check_live(slot, leaves, site)
+            updates.append((slot, site, leaves))
+        else:
+            updates.append((slot, site, None))
+    commit(updates)
 
 
 def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> Callable[..., Any]:
     inner = _innermost(fn, list(declared))
     callee = definition(inner)
     variables = [variable_for(inner.__globals__, key) for key in declared]
-    declarations = list(declared.values())
+    declarations: list[Any] = list(declared.values())
+    has_initialisers = any(isinstance(d, Initialiser) for d in declarations)
 
     @functools.wraps(fn)
     def block(*args: Any, **kwargs: Any) -> Any:
-        site, trace = call_site(callee), _jax.current_trace()
-        slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
+        site, trace, slots = call_site(callee), _jax.current_trace(), declarations
+        if has_initialisers:
+            slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
         before = read(slots, site)
         bindings = []
         try:
@@ -169,7 +175,7 @@ def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> C
                 bindings.append(variable.bind(slot.unflatten(leaves), sys._getframe(), trace))
             result = fn(*args, **kwargs)
         finally:
-            after = [binding.variable.unbind(binding) for binding in bindings]
+            after = list(map(Binding.release, bindings))
         _save(slots, before, after, site)
         return result
 

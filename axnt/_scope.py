@@ -4,6 +4,8 @@ Directly under its boundary, a block calls the scope. With a JAX transform in be
 primitive instead, so that the transform sees the read and the write and JAX's caches keep them.
 """
 
+import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -20,8 +22,13 @@ from quax import _jax
 _jax.hide_from_tracebacks(__file__)
 
 
+# One finished use of a key. The leaves are None if it was only read.
+Update = tuple[Slot, Site, Leaves | None]
+Fetch = Callable[[Sequence[Slot], Site], list[Leaves]]
+
+
 class Restore(NamedTuple):
-    """One finished use of a key."""
+    """An `Update` as a jaxpr holds it: without its leaves, which are operands there."""
 
     slot: Slot
     site: Site
@@ -39,60 +46,100 @@ _current = _Current()
 class Scope:
     """One namespace in one trace: where values come from, and what has been saved."""
 
-    __slots__ = ("claimed", "fetch", "outer", "restores", "trace", "written")
+    __slots__ = ("claimed", "fetch", "outer", "trace", "updates")
 
-    def __init__(self, fetch: Callable[[Sequence[Slot], Site], list[Leaves]]) -> None:
+    prefix: Path = ()  # The branches that `fetch` and `updates` have in front of each path.
+
+    def __init__(self, fetch: Fetch) -> None:
         self.fetch = fetch
         self.claimed: dict[str, Site] = {}
-        self.restores: list[Restore] = []
-        self.written: dict[Path, Leaves] = {}
-
-    def __enter__(self) -> "Scope":
+        self.updates: list[Update] = []
         self.trace, self.outer = _jax.current_trace(), _current.scope
+
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _current.scope = self
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _current.scope = self.outer
-
-    def read_outer(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
-        """Reads as the code that entered this scope would."""
-        _current.scope, inner = self.outer, _current.scope
         try:
-            return read(slots, site)
+            return fn(*args, **kwargs)
         finally:
-            _current.scope = inner
+            _current.scope = self.outer
 
-    def check_unclaimed(self, slot: Slot, site: Site) -> None:
-        name = slot.path[0]
-        if name in self.claimed:
-            kind = "Branch" if len(slot.path) > 1 else "State"
-            raise RuntimeError(
-                f"{kind} {name!r} was already restored in this trace.\n"
-                f"  first: {self.claimed[name]}\n  again: {site}\n"
-                'To give each call its own state, name a branch for each: `@managed("layer{i}")`. '
-                "To update one state several times, call the block from `lax.scan` or "
-                "`lax.fori_loop`, with jit enabled."
-            )
+    def check_unclaimed(self, slots: Sequence[Slot], site: Site) -> None:
+        for slot in slots:
+            if slot.path[0] in self.claimed:
+                raise _restored_twice(slot, self.claimed[slot.path[0]], site)
 
-    def save(self, restores: Sequence[Restore], values: Sequence[Leaves]) -> None:
-        for slot, site, _ in restores:
-            self.check_unclaimed(slot, site)
-        remaining = iter(values)
-        for slot, site, written in restores:
+    def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
+        self.check_unclaimed(slots, site)
+        return self.fetch([s.under(self.prefix) for s in slots] if self.prefix else slots, site)
+
+    def save(self, updates: Sequence[Update]) -> None:
+        for slot, site, _ in updates:
+            if slot.path[0] in self.claimed:
+                raise _restored_twice(slot, self.claimed[slot.path[0]], site)
+        for slot, site, _ in updates:
             self.claimed[slot.path[0]] = site
-            if written:
-                self.written[slot.path] = next(remaining)
-        self.restores += restores
+        if self.prefix:
+            updates = [(slot.under(self.prefix), site, leaves) for slot, site, leaves in updates]
+        self.updates += updates
+
+    def slots(self) -> list[Slot]:
+        return list(map(operator.itemgetter(0), self.updates))
+
+
+class ChildScope(Scope):
+    """The namespace of a child that runs in place.
+
+    With no transform in between, it shares its parent's `fetch`, so a read is one step at any depth.
+    """
+
+    __slots__ = ("branch", "is_clear", "parent", "prefix", "site")
+
+    def __init__(self, branch: Path, site: Site) -> None:
+        super().__init__(functools.partial(_read_from, _current.scope, site))
+        self.branch, self.prefix, self.site, self.is_clear = branch, branch, site, False
+        self.parent = self.outer if self.outer and self.outer.trace is self.trace else None
+        if self.parent:
+            self.fetch, self.prefix = self.parent.fetch, self.parent.prefix + branch
+
+    def check_unclaimed(self, slots: Sequence[Slot], site: Site) -> None:
+        super().check_unclaimed(slots, site)
+        # No scope above can claim a name while this one runs, so a branch need ask only once.
+        if self.parent and slots and not self.is_clear:
+            self.parent.check_unclaimed([slot.under(self.branch) for slot in slots], self.site)
+            self.is_clear = bool(self.branch)
+
+    def hand_over(self) -> None:
+        """Saves the child's updates above it, where the one call claims them all."""
+        if not self.parent:
+            commit([(slot, self.site, leaves) for slot, _, leaves in self.updates])
+        elif self.updates:
+            self.parent.claimed.update(dict.fromkeys(self.branch or self.claimed, self.site))
+            self.parent.updates += self.updates
+
+
+def _read_from(scope: Scope | None, site: Site, slots: Sequence[Slot], _: Site) -> list[Leaves]:
+    _current.scope, inner = scope, _current.scope
+    try:
+        return read(slots, site)
+    finally:
+        _current.scope = inner
+
+
+def _restored_twice(slot: Slot, first: Site, again: Site) -> RuntimeError:
+    return RuntimeError(
+        f"{'Branch' if len(slot.path) > 1 else 'State'} {slot.path[0]!r} was already restored in "
+        f"this trace.\n  first: {first}\n  again: {again}\n"
+        'To give each call its own state, name a branch for each: `@managed("layer{i}")`. '
+        "To update one state several times, call the block from `lax.scan` or "
+        "`lax.fori_loop`, with jit enabled."
+    )
 
 
 def read(slots: Sequence[Slot], site: Site) -> list[Leaves]:
     """The current values of `slots`."""
     scope, trace = _current.scope, _jax.current_trace()
     if scope is not None and trace is scope.trace:
-        for slot in slots:
-            scope.check_unclaimed(slot, site)
-        return scope.fetch(slots, site)
+        return scope.read(slots, site)
     if not slots:
         return []
     if scope is None:
@@ -102,29 +149,30 @@ def read(slots: Sequence[Slot], site: Site) -> list[Leaves]:
     else:
         # Under a mesh a type includes its sharding, which only the stored value knows.
         with set_current_trace(scope.trace):
-            avals = [jax.typeof(x) for leaves in scope.fetch(slots, site) for x in leaves]
-    return _split(read_p.bind(slots=tuple(slots), site=site, avals=tuple(avals)), slots)
+            avals = [jax.typeof(x) for leaves in scope.read(slots, site) for x in leaves]
+    remaining = iter(read_p.bind(slots=tuple(slots), site=site, avals=tuple(avals)))
+    return [[next(remaining) for _ in slot.types] for slot in slots]
 
 
-def commit(restores: Sequence[Restore], values: Sequence[Leaves]) -> None:
-    """Ends each restore. `values` has an item for each one that is `written`."""
+def commit(updates: Sequence[Update]) -> None:
+    """Ends the use of each key."""
     scope = _current.scope
     if scope is not None and _jax.current_trace() is scope.trace:
-        scope.save(restores, values)
-    elif restores:
+        scope.save(updates)
+    elif updates:
         _current.arrived = False
-        commit_p.bind(*(x for leaves in values for x in leaves), restores=tuple(restores))
+        restores = tuple(Restore(slot, site, leaves is not None) for slot, site, leaves in updates)
+        commit_p.bind(*(x for *_, leaves in updates for x in leaves or ()), restores=restores)
         if not _current.arrived:  # A transform such as `linear_transpose` kept it.
             _missing_boundary(restores[0].slot, restores[0].site, None)
 
 
-def _split(flat: Sequence[Any], slots: Sequence[Slot]) -> list[Leaves]:
-    remaining = iter(flat)
-    return [[next(remaining) for _ in slot.types] for slot in slots]
-
-
-def _written_slots(restores: Sequence[Restore]) -> list[Slot]:
-    return [restore.slot for restore in restores if restore.written]
+def _updates(restores: Sequence[Restore], operands: Sequence[Any]) -> list[Update]:
+    remaining = iter(operands)
+    return [
+        (slot, site, [next(remaining) for _ in slot.types] if written else None)
+        for slot, site, written in restores
+    ]
 
 
 def _missing_boundary(slot: Slot, site: Site, staged: tuple[str, str] | None) -> NoReturn:
@@ -189,7 +237,7 @@ def _deliver_read(_: Any, slots: Sequence[Slot], site: Site, avals: Any) -> list
 
 
 def _deliver_commit(args: Sequence[Any], restores: Sequence[Restore]) -> list[Any]:
-    commit(restores, _split(args, _written_slots(restores)))
+    commit(_updates(restores, args))
     return []
 
 
@@ -203,9 +251,8 @@ def _commit_jvp(primals: Any, tangents: Any, restores: Any) -> tuple[list[Any], 
 
 
 def _commit_batching(axis: Any, args: Any, dims: Any, restores: Any) -> tuple[list[Any], list[Any]]:
-    written = [restore for restore in restores if restore.written]
-    for (slot, site, _), axes in zip(written, _split(dims, _written_slots(restores))):
-        if any(axis is not None for axis in axes):
+    for slot, site, axes in _updates(restores, dims):
+        if any(axis is not None for axis in axes or ()):
             raise ValueError(
                 f"State {slot} is written at {site}, under `jax.vmap`, with a value or a condition "
                 "that differs across the batch. For one state per element, map the boundary: "

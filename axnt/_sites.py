@@ -20,6 +20,9 @@ for _folder in _LIBRARIES[:2]:
     source_info_util.register_exclusion(_folder)
 
 
+_new_tuple = tuple.__new__  # Each block makes a Site, and this skips its Python `__new__`.
+
+
 class Site(NamedTuple):
     filename: str
     line: int
@@ -43,4 +46,4 @@ def call_site(callee: str) -> Site:
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno, callee)
+    return _new_tuple(Site, (frame.f_code.co_filename, frame.f_lineno, callee))

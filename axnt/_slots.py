@@ -67,26 +67,43 @@ class Slot:
     types: list[tuple[tuple[int, ...], Any]]
     is_array: bool
     has_values: bool
+    array_type: tuple[tuple[int, ...], Any] | None  # If the default is one plain array.
     source: Source
     start: int  # Where this default begins among the source's arrays.
-    branches: Path = ()  # The names still to be folded into PRNG keys, innermost first.
+    unfolded: int = 0  # How many branches, at the start of the path, PRNG keys have yet to take in.
 
     @classmethod
     def declare(cls, path: Path, template: Any, source: Source, start: int = 0) -> "Slot":
         leaves, structure = jax.tree.flatten(template, is_leaf=is_value)
         types, is_array = [_type_of(x) for x in leaves], structure.node_data() is None
         has_values = any(map(is_value, leaves))
-        return cls(path, template, structure, types, is_array, has_values, source, start)
+        array_type = types[0] if is_array and not has_values else None
+        declared = template, structure, types, is_array, has_values, array_type
+        return cls(path, *declared, source, start)
 
     def __repr__(self) -> str:
         return show_path(self.path)
 
-    def under(self, branch: str | None) -> "Slot":
-        if branch is None:
-            return self
-        path, branches = (branch, *self.path), (*self.branches, branch)
-        declared = self.template, self.structure, self.types, self.is_array, self.has_values
-        return Slot(path, *declared, self.source, self.start, branches)
+    def under(self, branches: Path) -> "Slot":
+        return self._at(branches + self.path) if branches else self
+
+    def below(self, depth: int) -> "Slot":
+        """Undoes `under`."""
+        return self._at(self.path[depth:])
+
+    def _at(self, path: Path) -> "Slot":
+        return Slot(
+            path,
+            self.template,
+            self.structure,
+            self.types,
+            self.is_array,
+            self.has_values,
+            self.array_type,
+            self.source,
+            self.start,
+            self.unfolded + len(path) - len(self.path),
+        )
 
     def default(self, made: dict[Source, Sequence[Any]]) -> Any:
         """The default, in new buffers. `made` lets slots that share a source run it once."""
@@ -99,16 +116,21 @@ class Slot:
     def _fresh(self, array: Any, dtype: Any) -> Any:
         if not is_key(dtype):
             return jnp.array(array, dtype)
-        for branch in self.branches:
+        for branch in reversed(self.path[: self.unfolded]):
             array = _fold(array, branch)
         return jnp.copy(array)
 
+    def fits(self, value: Any) -> bool:
+        """Whether `value` is an array of just the declared type, as nearly all are."""
+        if not isinstance(value, _jax.ARRAY_CLASSES):
+            return False
+        aval: Any = value.aval
+        return (aval.shape, aval.dtype) == self.array_type and not aval.weak_type
+
     def flatten(self, value: Any, written_at: object = None) -> Leaves:
         """The leaves of `value`, cast to the declared types, or a TypeError."""
-        if self.is_array and isinstance(value, _jax.ARRAY_CLASSES):
-            aval: Any = value.aval
-            if not aval.weak_type and (aval.shape, aval.dtype) == self.types[0]:
-                return [value]
+        if self.fits(value):
+            return [value]
         leaves, structure = jax.tree.flatten(value, is_leaf=is_value)
         if structure != self.structure:
             raise self.mismatch(value, written_at, "Keep the declared structure.")

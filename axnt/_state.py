@@ -180,10 +180,11 @@ class _Changes(dict[str, Any]):
 
 def with_entries(state: State, entries: Mapping[Path, Any]) -> State:
     """`state`, with a new value at each path."""
-    branches = {(): _Changes()}
+    top = _Changes()
+    branches = {(): top}
     for path, value in entries.items():
         _add(branches, path, value)
-    return _apply(state, branches[()])
+    return _apply(state, top)
 
 
 def _add(branches: dict[Any, _Changes], path: Path, value: Any) -> None:

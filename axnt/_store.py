@@ -1,5 +1,6 @@
 """The state of one call to a boundary: what the caller gave, and what the call makes of it."""
 
+import contextlib
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
+from axnt._globals import MISSING
 from axnt._keep import keep
-from axnt._scope import Restore, Scope
+from axnt._scope import Update
 from axnt._sites import Site
 from axnt._slots import Leaves, Slot, Source
 from axnt._state import EMPTY, Path, State, as_state, with_entries
@@ -29,8 +31,10 @@ _NEVER_VALUES = (*_jax.ARRAY_CLASSES, int, float, types.FunctionType, types.Elli
 
 
 def holds_value(arguments: Sequence[Any]) -> bool:
-    trees = [x for x in arguments if not isinstance(x, _NEVER_VALUES)]
-    return bool(trees) and any(map(is_value, jax.tree.leaves(trees, is_leaf=is_value)))
+    for x in arguments:
+        if not isinstance(x, _NEVER_VALUES):
+            return any(map(is_value, jax.tree.leaves(arguments, is_leaf=is_value)))
+    return False
 
 
 class Store:
@@ -43,32 +47,41 @@ class Store:
         self.started_from: dict[Path, Leaves] = {}
 
     def fetch(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
-        trace = self.trace
-        if trace is None:
-            return [self._load(slot) for slot in slots]
-        # A probed child sees its parent's Values as plain arrays, so its defaults must match them.
-        box = _stand_in if PROBE_KEY in self.given and not trace.tag.has_values else trace.box
-        with set_current_trace(trace.parent_trace):
-            return [[box(x) for x in self._load(slot)] for slot in slots]
+        found = []
+        for slot in slots:
+            value = self._given_value(slot.path)
+            if slot.fits(value):
+                leaves = self.started_from[slot.path] = [value]
+            else:
+                leaves = self._load(slot)
+            found.append(leaves)
+        return found
 
-    def _branch(self, path: Path) -> State:
-        if path not in self.branches:
-            parent = self._branch(path[:-1])
-            self.branches[path] = as_state(parent[path[-1]], path) if path[-1] in parent else EMPTY
-        return self.branches[path]
+    def _given_value(self, path: Path) -> Any:
+        branch = self.branches.get(path[:-1])
+        if branch is None:
+            parent = self._given_value(path[:-1])
+            branch = EMPTY if parent is MISSING else as_state(parent, path[:-1])
+            self.branches[path[:-1]] = branch
+        position = branch._positions.get(path[-1])
+        return MISSING if position is None else tuple.__getitem__(branch, position)
 
     def lookup(self, slot: Slot) -> Leaves:
         """The given state's value for `slot`, or else its default."""
-        branch = self._branch(slot.path[:-1])
-        position = branch._positions.get(slot.path[-1])
-        value = slot.default(self.made) if position is None else tuple.__getitem__(branch, position)
-        return slot.flatten(value)
+        value = self._given_value(slot.path)
+        return slot.flatten(slot.default(self.made) if value is MISSING else value)
 
     def _load(self, slot: Slot) -> Leaves:
-        leaves = self.started_from[slot.path] = self.lookup(slot)
-        if slot.has_values or any(map(is_value, leaves)):
+        trace = self.trace
+        with contextlib.nullcontext() if trace is None else set_current_trace(trace.parent_trace):
+            leaves = self.started_from[slot.path] = self.lookup(slot)
+            if not (slot.has_values or any(map(is_value, leaves))):
+                return leaves
             self._check_values(slot, leaves)
-        return leaves
+            # A probed child sees its parent's Values as plain arrays, so its defaults must match.
+            if trace is None or (PROBE_KEY in self.given and not trace.tag.has_values):
+                return list(map(_stand_in, leaves))
+            return list(map(trace.box, leaves))
 
     def _check_values(self, slot: Slot, leaves: Leaves) -> None:
         for x, declared in zip(leaves, _declared(slot)):
@@ -84,41 +97,47 @@ class Store:
                 advice = "Give a Value of the declared structure."
                 raise slot.mismatch(slot.unflatten(leaves), None, advice)
 
-    def result(self, scope: Scope) -> State:
+    def result(self, updates: Sequence[Update]) -> State:
         """The state to return. Call it outside the interpreter."""
-        written = {} if PROBE_KEY in self.given else scope.written
         if self.trace is not None:
-            if self.trace.tag.has_values:
-                changed = (restore for restore in scope.restores if restore.slot.path in written)
-                written = {each.slot.path: self._unbox(each, written) for each in changed}
-            if not _jax.is_eager(self.trace.parent_trace):
-                written = self._keep_inputs(written)
+            updates = self._leave_interpreter(self.trace, updates)
         entries = {}
-        for slot, _, _ in scope.restores:
-            leaves = written.get(slot.path) or self.started_from[slot.path]
-            entries[slot.path] = slot.unflatten(leaves)
+        for slot, _, leaves in updates:
+            leaves = leaves or self.started_from[slot.path]
+            entries[slot.path] = leaves[0] if slot.is_array else slot.unflatten(leaves)
         return with_entries(self.given, entries)
 
-    def _unbox(self, restore: Restore, written: dict[Path, Leaves]) -> Leaves:
+    def _leave_interpreter(self, trace: Interpreter, updates: Sequence[Update]) -> Sequence[Update]:
+        if PROBE_KEY in self.given:
+            return [(slot, site, None) for slot, site, _ in updates]
+        if trace.tag.has_values:
+            updates = [(s, at, new and self._unbox(trace, s, at, new)) for s, at, new in updates]
+        return updates if _jax.is_eager(trace.parent_trace) else self._keep_inputs(updates)
+
+    def _unbox(self, trace: Interpreter, slot: Slot, site: Site, written: Leaves) -> Leaves:
         """A Value must be written as the Value that it was: with the same units, for example."""
-        slot = restore.slot
-        leaves = self.trace.unbox_tree(written[slot.path])  # type: ignore[union-attr]
+        leaves = trace.unbox_tree(written)
         for i, (old, declared) in enumerate(zip(self.started_from[slot.path], _declared(slot))):
             if _alike(leaves[i], old) or _alike(leaves[i], declared):
                 continue
             value = slot.unflatten(leaves)
             if is_value(declared):
-                raise slot.mismatch(value, restore.site, "Write a Value of the same structure.")
+                raise slot.mismatch(value, site, "Write a Value of the same structure.")
             try:
                 leaves[i] = leaves[i].materialise()
             except Exception as error:
-                raise slot.mismatch(value, restore.site, "Declare such a Value.") from error
-        return slot.flatten(slot.unflatten(leaves), restore.site)
+                raise slot.mismatch(value, site, "Declare such a Value.") from error
+        return slot.flatten(slot.unflatten(leaves), site)
 
-    def _keep_inputs(self, written: dict[Path, Leaves]) -> dict[Path, Leaves]:
-        old = jax.tree.leaves({path: self.started_from[path] for path in written})
-        new, structure = jax.tree.flatten(written)
-        return structure.unflatten(keep(old, new))
+    def _keep_inputs(self, updates: Sequence[Update]) -> Sequence[Update]:
+        """Ties the old value of each written key to the first array that is written."""
+        old = jax.tree.leaves([self.started_from[slot.path] for slot, _, new in updates if new])
+        for i, (slot, site, leaves) in enumerate(updates):
+            arrays, structure = jax.tree.flatten(leaves)
+            if arrays:
+                kept = structure.unflatten([keep(*old, arrays[0]), *arrays[1:]])
+                return [*updates[:i], (slot, site, kept), *updates[i + 1 :]]
+        return updates
 
 
 def _stand_in(x: Any) -> Any:

@@ -1,6 +1,8 @@
 """Every use of JAX's private modules, and every difference between the supported versions."""
 
+import functools
 import json
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -38,15 +40,10 @@ HiPrim: Any = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
 MappingSpec = hijax.MappingSpec
 
 _BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
-_trace_context = core.trace_ctx
 
-
-def current_trace() -> Any:
-    return _trace_context.trace
-
-
-def is_eager(trace: Any) -> bool:
-    return trace is core.eval_trace
+# A block asks these several times, so they are made of C calls.
+current_trace: Callable[[], Any] = functools.partial(getattr, core.trace_state_strong_ref, "value")
+is_eager: Callable[[Any], bool] = functools.partial(operator.is_, core.eval_trace)
 
 
 def staged_for(trace: Any) -> tuple[str, str] | None:
