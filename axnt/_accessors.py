@@ -106,7 +106,7 @@ class Accessors:
             tuple(path_parts(path)): (path, i) for path, i in jax.tree.leaves_with_path(given)
         }
         kept = State({key: x for key, x in items(as_state(given)) if key != PROBE_KEY})
-        state = with_entries(kept, {slot.path: slot.template for slot in self._slots()})
+        state = with_entries(kept, [(slot.path, slot.template) for slot in self._slots()])
         bindings: list[tuple[int | str, int | str, str]] = []
         paths = [path for path, _ in jax.tree.leaves_with_path(state)]
         for output, (path, name) in enumerate(zip(paths, leaf_names(state))):

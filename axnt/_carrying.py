@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 from axnt._globals import check_not_mutated
-from axnt._scope import STATE_EFFECT, Restore, Scope, commit, commit_p, read, read_p
+from axnt._scope import STATE_EFFECT, Restore, Scope, commit_p, read_p, scope_for
 from axnt._slots import Leaves, Slot, shared
 from axnt._state import Path
 from quax import _control_flow, _jax
@@ -58,10 +58,11 @@ def _carry(
         path = restore.slot.path
         if restore.written or path not in restores:
             restores[path] = restore
+    scope = scope_for(trace)
     with set_current_trace(trace):
-        carried = dict(zip(slots, read(list(slots.values()), reads[0]["site"])))
+        carried = dict(zip(slots, scope.read(list(slots.values()), reads[0]["site"])))
         results, carried = _control_flow.rebuild(primitive, params, _run, operands, carried)
-        commit([(slots[p], r.site, carried[p] if r.written else None) for p, r in restores.items()])
+        scope.commit([(slots[p], r.site, carried[p] if r.written else None) for p, r in restores.items()])
     return results
 
 

@@ -18,8 +18,8 @@ from axnt._wrappers import is_jitted, is_transform, layers
 
 # Each block's keys. One with an initialiser has no slot until it is called.
 BLOCKS: weakref.WeakKeyDictionary[Any, dict[str, Slot | None]] = weakref.WeakKeyDictionary()
-# Each child's branch, and whether that name is formatted from arguments.
-CHILDREN: weakref.WeakKeyDictionary[Any, tuple[str | None, bool]] = weakref.WeakKeyDictionary()
+# Each child's branch, or the format string that names it after arguments.
+CHILDREN: weakref.WeakKeyDictionary[Any, Path | str] = weakref.WeakKeyDictionary()
 
 _STATELESS = sys.stdlib_module_names | {"jax", "jaxlib", "equinox", "numpy", "quax", "axnt"}
 
@@ -121,13 +121,13 @@ class _Search:
                     _needs_arguments(f"what `{'.'.join(chain)}` calls depends on the instance")
 
     def _visit_child(self, child: Any, instance: Any) -> None:
-        branch, formatted = CHILDREN[child]
-        if formatted:
+        branch = CHILDREN[child]
+        if isinstance(branch, str):
             _needs_arguments(f"branch {branch!r} is named after arguments")
         for layer in layers(child)[1:]:
             if _is_boundary(layer):
                 for slot in reachable_slots(layer.fn, instance):
-                    self.add(slot.under(() if branch is None else (branch,)))
+                    self.add(slot.under(branch))
                 return
             if is_transform(layer) and not is_jitted(layer):
                 break

@@ -125,7 +125,7 @@ class Boundary(Accessors, Generic[P, R]):
             result = trace.unbox_tree(result)
             if eager and not store.made and not trace.tag.has_values:
                 self._plain_states.add(layout)
-        self._seen = scope.slots(), 0, layout, not eager and needs_positions(self, (args, kwargs))
+        self._seen = scope.slots, 0, layout, not eager and needs_positions(self, (args, kwargs))
         return store.result(scope.updates), result
 
 

@@ -51,7 +51,7 @@ def _keys_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> Keys:
         if path != (PROBE_KEY,):
             slots.append(Slot.declare(path, jax.tree.map(struct_of, value), source, start))
             start += len(jax.tree.leaves(value))
-    return slots, jax.tree.structure(with_entries(EMPTY, {slot.path: 0 for slot in slots}))
+    return slots, jax.tree.structure(with_entries(EMPTY, [(slot.path, 0) for slot in slots]))
 
 
 def probe(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Keys:

@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-import re
-import string
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -11,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
+from axnt._branch_names import BranchName, fields_of
 from axnt._discovery import CHILDREN
 from axnt._implicit import Boundary, state_parameter, step_signature
 from axnt._init import probe
-from axnt._scope import ChildScope, commit, read
+from axnt._scope import ChildScope, scope_for
 from axnt._sites import Site, call_site, definition
 from axnt._slots import Slot
 from axnt._state import Path, State
@@ -29,43 +29,6 @@ _jax.hide_from_tracebacks(__file__)
 _NO_STATE = jax.tree.structure(None)
 
 
-class _BranchName(string.Formatter):
-    """A format string over the arguments of a call."""
-
-    def __init__(self, template: str, fn: Callable[..., Any]) -> None:
-        self.template = template
-        fields = [field for _, field, _, _ in self.parse(template) if field is not None]
-        self.signature = step_signature(fn) if fields else None
-        self.fixed = None if fields else template.format()
-        for field in fields:
-            name = re.split(r"[.\[]", field)[0]
-            if self.signature and name not in self.signature.parameters:
-                raise ValueError(
-                    f"Branch {template!r} uses {name!r}, which is not among the parameters "
-                    f"{self.signature}. Name a parameter, or double the braces to keep them."
-                )
-
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-        if self.signature is None:
-            return self.fixed
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return self.vformat(self.template, (), bound.arguments)
-
-    def convert_field(self, value: Any, conversion: str | None) -> Any:
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(
-                f"Branch {self.template!r} is named after a traced value. Pass a Python int or "
-                "string, and keep it static. To scan over layers, stack their states instead."
-            )
-        if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
-            raise TypeError(
-                f"Branch {self.template!r} would be named after the address of {value!r}, which "
-                'changes from run to run. Use an attribute, as in "{self.name}".'
-            )
-        return super().convert_field(value, conversion)
-
-
 def _run_inline(
     child: Boundary[..., Any], branch: Path, args: Any, kwargs: dict[str, Any], site: Site
 ) -> Any:
@@ -73,7 +36,7 @@ def _run_inline(
     _, args = child.split(args, kwargs)
     scope = ChildScope(branch, site)
     result = scope.run(child.fn, args, kwargs)
-    child._seen = scope.slots(), len(scope.prefix), _NO_STATE, False
+    child._seen = scope.slots, len(scope.prefix), _NO_STATE, False
     scope.hand_over()
     return result
 
@@ -81,8 +44,8 @@ def _run_inline(
 def _run_wrapped(fn: Any, branch: Path, call_with: Any, site: Site) -> Any:
     """Runs a child under `jit`, `vmap` or another wrapper, which needs a real state."""
     slots, outline = probe(fn, *call_with(PROBE))
-    slots = [slot.under(branch) for slot in slots]
-    args, kwargs = call_with(outline.unflatten(map(Slot.unflatten, slots, read(slots, site))))
+    slots, scope = [slot.under(branch) for slot in slots], scope_for(_jax.current_trace())
+    args, kwargs = call_with(outline.unflatten(map(Slot.unflatten, slots, scope.read(slots, site))))
     state, result = fn(*args, **kwargs)
     try:
         values = outline.flatten_up_to(state)
@@ -91,7 +54,7 @@ def _run_wrapped(fn: Any, branch: Path, call_with: Any, site: Site) -> Any:
             f"Other keys were restored at {site}, than when the child was first traced. "
             "What it restores may depend on its arguments, but on nothing else."
         ) from None
-    commit([(slot, site, slot.flatten(value, site)) for slot, value in zip(slots, values)])
+    scope.commit([(slot, site, slot.flatten(x, site)) for slot, x in zip(slots, values)])
     return result
 
 
@@ -104,9 +67,9 @@ def _state_place(args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> 
 
 
 def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
-    name = None if template is None else _BranchName(template, fn)
+    name = BranchName(template, step_signature(fn)) if template and fields_of(template) else None
+    fixed = () if template is None or name else (template.format(),)
     expected, callee = state_parameter(fn), definition(layers(fn)[-1])
-
     donates = any(is_jitted(layer) and _jax.donates(layer) for layer in layers(fn))
 
     @functools.wraps(fn)
@@ -114,8 +77,8 @@ def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
         place = _state_place(args, kwargs, expected)
         if place is None:
             return fn(*args, **kwargs)
-        site, trace = call_site(callee), _jax.current_trace()
-        branch = () if name is None else (name(args, kwargs),)
+        site, trace = call_site(sys._getframe(1), callee), _jax.current_trace()
+        branch = fixed if name is None else (name(args, kwargs),)
         has_values = holds_value((*args, *kwargs.values()))
         if has_values and isinstance(trace, Interpreter):
             # They have to meet the Values in the state, which belong to this interpreter.
@@ -134,8 +97,7 @@ def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
 
         return _run_wrapped(fn, branch, call_with, site)
 
-    is_formatted = name is not None and name.fixed is None
-    CHILDREN[child] = template if name is None or is_formatted else name.fixed, is_formatted
+    CHILDREN[child] = fixed if name is None else name.template
     return child
 
 

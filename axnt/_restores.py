@@ -3,7 +3,6 @@
 import functools
 import inspect
 import keyword
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,8 +13,8 @@ import numpy as np
 
 from axnt import _carrying
 from axnt._discovery import BLOCKS
-from axnt._globals import MISSING, Binding, variable_for
-from axnt._scope import Update, commit, read
+from axnt._globals import MISSING, variable_for
+from axnt._scope import Update, scope_for
 from axnt._sites import Site, call_site, definition
 from axnt._slots import Leaves, Slot, overflows, struct_of
 from axnt._wrappers import is_transform, layers, signature_of, supports_descriptors
@@ -130,30 +129,21 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
     return inner
 
 
-def _check_live(slot: Slot, leaves: Leaves, site: Site) -> None:
-    for leaf in leaves:
+def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
+    if value is MISSING:
+        raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
+    leaves, written = slot.flatten(value, site), None
+    for i, leaf in enumerate(leaves):
+        if leaf is old[i]:
+            continue
+        written = leaves
         if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
             raise RuntimeError(
                 f"State {slot} was assigned inside a JAX transform, in the call "
                 f"at {site}. Return the new value from the transformed function "
                 "and assign it in the block, or make that function the block."
             )
-
-
-def _save(
-    slots: Sequence[Slot], before: Sequence[Leaves], after: Sequence[Any], site: Site
-) -> None:
-    updates: list[Update] = []
-    for slot, old, value in zip(slots, before, after):
-        if value is MISSING:
-            raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
-        leaves = slot.flatten(value, site)
-        if any(map(operator.is_not, leaves, old)):
-            _check_live(slot, leaves, site)
-            updates.append((slot, site, leaves))
-        else:
-            updates.append((slot, site, None))
-    commit(updates)
+    return slot, site, written
 
 
 def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> Callable[..., Any]:
@@ -165,18 +155,23 @@ def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> C
 
     @functools.wraps(fn)
     def block(*args: Any, **kwargs: Any) -> Any:
-        site, trace, slots = call_site(callee), _jax.current_trace(), declarations
+        caller, trace, slots = sys._getframe(1), _jax.current_trace(), declarations
         if has_initialisers:
             slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
-        before = read(slots, site)
-        bindings = []
+        site, scope = call_site(caller, callee), scope_for(trace)
+        before = scope.read(slots, site)
+        bindings, after = [], []
         try:
-            for variable, slot, leaves in zip(variables, slots, before):
-                bindings.append(variable.bind(slot.unflatten(leaves), sys._getframe(), trace))
+            for i, variable in enumerate(variables):
+                bindings.append(variable.bind(slots[i].unflatten(before[i]), caller, trace))
             result = fn(*args, **kwargs)
         finally:
-            after = list(map(Binding.release, bindings))
-        _save(slots, before, after, site)
+            for binding in bindings:
+                after.append(binding.release())
+        updates = []
+        for i, value in enumerate(after):
+            updates.append(_update(slots[i], before[i], value, site))
+        scope.commit(updates)
         return result
 
     BLOCKS[block] = {key: d if isinstance(d, Slot) else None for key, d in declared.items()}

@@ -5,7 +5,6 @@ primitive instead, so that the transform sees the read and the write and JAX's c
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -46,7 +45,7 @@ _current = _Current()
 class Scope:
     """One namespace in one trace: where values come from, and what has been saved."""
 
-    __slots__ = ("claimed", "fetch", "outer", "trace", "updates")
+    __slots__ = ("claimed", "fetch", "outer", "slots", "trace", "updates")
 
     prefix: Path = ()  # The branches that `fetch` and `updates` have in front of each path.
 
@@ -54,6 +53,7 @@ class Scope:
         self.fetch = fetch
         self.claimed: dict[str, Site] = {}
         self.updates: list[Update] = []
+        self.slots: list[Slot] = []  # The updates without their values, to outlive the call.
         self.trace, self.outer = _jax.current_trace(), _current.scope
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -69,21 +69,25 @@ class Scope:
                 raise _restored_twice(slot, self.claimed[slot.path[0]], site)
 
     def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
-        self.check_unclaimed(slots, site)
-        return self.fetch([s.under(self.prefix) for s in slots] if self.prefix else slots, site)
+        """The current values of `slots`."""
+        if self.claimed:
+            self.check_unclaimed(slots, site)
+        return self.fetch(slots, site)
 
-    def save(self, updates: Sequence[Update]) -> None:
-        for slot, site, _ in updates:
-            if slot.path[0] in self.claimed:
-                raise _restored_twice(slot, self.claimed[slot.path[0]], site)
-        for slot, site, _ in updates:
-            self.claimed[slot.path[0]] = site
-        if self.prefix:
-            updates = [(slot.under(self.prefix), site, leaves) for slot, site, leaves in updates]
-        self.updates += updates
-
-    def slots(self) -> list[Slot]:
-        return list(map(operator.itemgetter(0), self.updates))
+    def commit(self, updates: Sequence[Update]) -> None:
+        """Ends the use of each key."""
+        claimed, prefix = self.claimed, self.prefix
+        if claimed:
+            for slot, site, _ in updates:
+                if slot.path[0] in claimed:
+                    raise _restored_twice(slot, claimed[slot.path[0]], site)
+        for update in updates:
+            slot, site, leaves = update
+            claimed[slot.path[0]] = site
+            if prefix:
+                update = slot.under(prefix), site, leaves
+            self.updates.append(update)
+            self.slots.append(update[0])
 
 
 class ChildScope(Scope):
@@ -95,32 +99,38 @@ class ChildScope(Scope):
     __slots__ = ("branch", "is_clear", "parent", "prefix", "site")
 
     def __init__(self, branch: Path, site: Site) -> None:
-        super().__init__(functools.partial(_read_from, _current.scope, site))
+        super().__init__(functools.partial(_relay_read, _current.scope, site))
         self.branch, self.prefix, self.site, self.is_clear = branch, branch, site, False
-        self.parent = self.outer if self.outer and self.outer.trace is self.trace else None
-        if self.parent:
+        self.parent = scope_for(self.trace)
+        if isinstance(self.parent, Scope):
             self.fetch, self.prefix = self.parent.fetch, self.parent.prefix + branch
 
     def check_unclaimed(self, slots: Sequence[Slot], site: Site) -> None:
         super().check_unclaimed(slots, site)
         # No scope above can claim a name while this one runs, so a branch need ask only once.
-        if self.parent and slots and not self.is_clear:
+        if isinstance(self.parent, Scope) and slots and not self.is_clear:
             self.parent.check_unclaimed([slot.under(self.branch) for slot in slots], self.site)
             self.is_clear = bool(self.branch)
 
+    def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
+        self.check_unclaimed(slots, site)
+        return self.fetch([slot.under(self.prefix) for slot in slots], site)
+
     def hand_over(self) -> None:
-        """Saves the child's updates above it, where the one call claims them all."""
-        if not self.parent:
-            commit([(slot, self.site, leaves) for slot, _, leaves in self.updates])
+        """Commits the child's updates above it, where the one call claims them all."""
+        if not isinstance(self.parent, Scope):
+            self.parent.commit([(slot, self.site, leaves) for slot, _, leaves in self.updates])
         elif self.updates:
             self.parent.claimed.update(dict.fromkeys(self.branch or self.claimed, self.site))
             self.parent.updates += self.updates
+            self.parent.slots += self.slots
 
 
-def _read_from(scope: Scope | None, site: Site, slots: Sequence[Slot], _: Site) -> list[Leaves]:
+def _relay_read(scope: Scope | None, site: Site, slots: Sequence[Slot], _: Site) -> list[Leaves]:
+    """Reads as the code that called a child would."""
     _current.scope, inner = scope, _current.scope
     try:
-        return read(slots, site)
+        return _RELAY.read(slots, site)
     finally:
         _current.scope = inner
 
@@ -135,36 +145,41 @@ def _restored_twice(slot: Slot, first: Site, again: Site) -> RuntimeError:
     )
 
 
-def read(slots: Sequence[Slot], site: Site) -> list[Leaves]:
-    """The current values of `slots`."""
-    scope, trace = _current.scope, _jax.current_trace()
-    if scope is not None and trace is scope.trace:
-        return scope.read(slots, site)
-    if not slots:
-        return []
-    if scope is None:
-        _missing_boundary(slots[0], site, _jax.staged_for(trace))
-    if jax.sharding.get_abstract_mesh().empty:
-        avals = [jax.core.ShapedArray(*types) for slot in slots for types in slot.types]
-    else:
-        # Under a mesh a type includes its sharding, which only the stored value knows.
-        with set_current_trace(scope.trace):
-            avals = [jax.typeof(x) for leaves in scope.read(slots, site) for x in leaves]
-    remaining = iter(read_p.bind(slots=tuple(slots), site=site, avals=tuple(avals)))
-    return [[next(remaining) for _ in slot.types] for slot in slots]
+class _Relay:
+    """Stands in for the scope, where a transform lies in between."""
 
+    def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
+        scope = _current.scope
+        if not slots:
+            return []
+        if scope is None:
+            _missing_boundary(slots[0], site, _jax.staged_for(_jax.current_trace()))
+        if jax.sharding.get_abstract_mesh().empty:
+            avals = [jax.core.ShapedArray(*types) for slot in slots for types in slot.types]
+        else:
+            # Under a mesh a type includes its sharding, which only the stored value knows.
+            with set_current_trace(scope.trace):
+                avals = [jax.typeof(x) for leaves in scope.read(slots, site) for x in leaves]
+        remaining = iter(read_p.bind(slots=tuple(slots), site=site, avals=tuple(avals)))
+        return [[next(remaining) for _ in slot.types] for slot in slots]
 
-def commit(updates: Sequence[Update]) -> None:
-    """Ends the use of each key."""
-    scope = _current.scope
-    if scope is not None and _jax.current_trace() is scope.trace:
-        scope.save(updates)
-    elif updates:
+    def commit(self, updates: Sequence[Update]) -> None:
+        if not updates:
+            return
         _current.arrived = False
         restores = tuple(Restore(slot, site, leaves is not None) for slot, site, leaves in updates)
         commit_p.bind(*(x for *_, leaves in updates for x in leaves or ()), restores=restores)
         if not _current.arrived:  # A transform such as `linear_transpose` kept it.
             _missing_boundary(restores[0].slot, restores[0].site, None)
+
+
+_RELAY = _Relay()
+
+
+def scope_for(trace: Any) -> Scope | _Relay:
+    """Where code that runs under `trace`, the current one, reads and commits."""
+    scope = _current.scope
+    return scope if scope is not None and scope.trace is trace else _RELAY
 
 
 def _updates(restores: Sequence[Restore], operands: Sequence[Any]) -> list[Update]:
@@ -220,7 +235,7 @@ def _state_primitive(
         if scope is not None and trace is scope.trace:
             _current.arrived = True
             with set_current_trace(trace):
-                return deliver(args, **params)
+                return deliver(scope, args, **params)
         staged = _jax.staged_for(trace)
         if _jax.is_eager(trace) or (staged and staged[0] not in CARRYING_TRANSFORMS):
             slot, site = first(**params)[:2]
@@ -232,12 +247,12 @@ def _state_primitive(
     return primitive
 
 
-def _deliver_read(_: Any, slots: Sequence[Slot], site: Site, avals: Any) -> list[Any]:
-    return [x for leaves in read(slots, site) for x in leaves]
+def _deliver_read(scope: Scope, _: Any, slots: Sequence[Slot], site: Site, avals: Any) -> list[Any]:
+    return [x for leaves in scope.read(slots, site) for x in leaves]
 
 
-def _deliver_commit(args: Sequence[Any], restores: Sequence[Restore]) -> list[Any]:
-    commit(_updates(restores, args))
+def _deliver_commit(scope: Scope, args: Sequence[Any], restores: Sequence[Restore]) -> list[Any]:
+    scope.commit(_updates(restores, args))
     return []
 
 

@@ -1,8 +1,7 @@
 """Finds the user's line, for error messages."""
 
 import os
-import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import equinox
@@ -41,9 +40,8 @@ def definition(fn: Any) -> str:
     return f"`{name}` ({code.co_filename}:{code.co_firstlineno})" if code else f"`{name}`"
 
 
-def call_site(callee: str) -> Site:
-    """Where the user called the function that calls this one."""
-    frame = sys._getframe(2)
+def call_site(frame: FrameType, callee: str) -> Site:
+    """The user's line that is running in `frame`, or else nearest below it."""
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
     return _new_tuple(Site, (frame.f_code.co_filename, frame.f_lineno, callee))

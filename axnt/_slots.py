@@ -209,4 +209,4 @@ def shared(first: Slot, second: Slot) -> Slot:
 
 def default_state(slots: Iterable[Slot]) -> State:
     made: dict[Source, Sequence[Any]] = {}
-    return with_entries(EMPTY, {slot.path: slot.default(made) for slot in slots})
+    return with_entries(EMPTY, [(slot.path, slot.default(made)) for slot in slots])

@@ -174,35 +174,29 @@ def as_state(given: Any, path: Path = ()) -> State:
     )
 
 
-class _Changes(dict[str, Any]):
-    """New values for some keys of one branch, and `_Changes` for its own branches."""
-
-
-def with_entries(state: State, entries: Mapping[Path, Any]) -> State:
-    """`state`, with a new value at each path."""
-    top = _Changes()
-    branches = {(): top}
-    for path, value in entries.items():
-        _add(branches, path, value)
-    return _apply(state, top)
-
-
-def _add(branches: dict[Any, _Changes], path: Path, value: Any) -> None:
-    parent, name = path[:-1], path[-1]
-    if parent not in branches:
-        branches[parent] = _Changes()
-        _add(branches, parent, branches[parent])
-    if branches[parent].setdefault(name, value) is not value:
-        raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
-
-
-def _apply(state: State, changes: _Changes) -> State:
-    for name, inner in changes.items():
-        if type(inner) is _Changes:
-            changes[name] = _apply(as_state(state[name]) if name in state else EMPTY, inner)
-    if changes.keys() <= state._positions.keys():
-        return _new_tuple(type(state), map(changes.get, state._fields, state))
-    return State({**dict(items(state)), **changes})
+def with_entries(state: State, entries: Iterable[tuple[Path, Any]], depth: int = 0) -> State:
+    """`state`, with a new value at each path. It lies `depth` branches along those paths."""
+    values, positions = [*state], state._positions
+    added: dict[str, Any] = {}
+    branches: dict[str, list[tuple[Path, Any]]] = {}
+    for entry in entries:
+        path, value = entry
+        name = path[depth]
+        if len(path) > depth + 1:
+            branches.setdefault(name, []).append(entry)
+        elif name in positions:
+            values[positions[name]] = value
+        else:
+            added[name] = value
+    for name, inner in branches.items():
+        if name in added:
+            raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
+        if name in positions:
+            values[positions[name]] = with_entries(as_state(state[name]), inner, depth + 1)
+        else:
+            added[name] = with_entries(EMPTY, inner, depth + 1)
+    state = _new_tuple(type(state), values)
+    return State(state._asdict() | added) if added else state
 
 
 def entries_of(state: State, path: Path = ()) -> Iterator[tuple[Path, Any]]:

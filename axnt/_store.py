@@ -101,10 +101,9 @@ class Store:
         """The state to return. Call it outside the interpreter."""
         if self.trace is not None:
             updates = self._leave_interpreter(self.trace, updates)
-        entries = {}
+        entries = []
         for slot, _, leaves in updates:
-            leaves = leaves or self.started_from[slot.path]
-            entries[slot.path] = leaves[0] if slot.is_array else slot.unflatten(leaves)
+            entries.append((slot.path, slot.unflatten(leaves or self.started_from[slot.path])))
         return with_entries(self.given, entries)
 
     def _leave_interpreter(self, trace: Interpreter, updates: Sequence[Update]) -> Sequence[Update]:

@@ -90,4 +90,4 @@ class EntryPoint:
     def start(self, given: Any) -> State:
         """This entry point's keys, from `given` where it has them and else from their defaults."""
         store = Store(unpack(given), None)
-        return with_entries(EMPTY, {s.path: s.unflatten(store.lookup(s)) for s in self.slots})
+        return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in self.slots])
