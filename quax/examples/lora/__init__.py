@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import quax
-from quax._value import aval_of, is_value
+from quax._value import is_value
 from quax.examples._contraction import EXTRA, arrange, contract, label_axes
 from quax.examples._shared import check_may_materialise, redispatch
 
@@ -113,28 +113,31 @@ def loraify(
     return jax.tree.map(adapt, model, is_leaf=is_linear)
 
 
+@jax.jit(static_argnames=("side", "frozen", "settings"))
+def _factored(w: Any, a: Any, b: Any, other: Any, side: int, frozen: bool, settings: Any) -> Any:
+    """Jitted, so that layers of one shape share one trace of these five operations."""
+    params = dict(settings)
+    w = lax.stop_gradient(w) if frozen else w
+    operands = (other, w) if side else (w, other)
+    *labels, wanted = label_axes(*(x.ndim for x in operands), params["dimension_numbers"])
+    (*batch, row, column), other_labels = labels[side], labels[1 - side]
+    a, b = (a, [*batch, row, EXTRA]), (b, [*batch, EXTRA, column])
+    near, far = (a, b) if row in other_labels else (b, a)
+    narrow = contract(near, (other, other_labels), [*wanted, *batch], params)
+    update = contract(*((narrow, far) if side else (far, narrow)), wanted, params)
+    return lax.add_p.bind(lax.dot_general_p.bind(*operands, **params), arrange(update, wanted))
+
+
 def _dot_general(operands: list[Any], side: int, params: Mapping[str, Any]) -> Any:
     """The product of `operands`, of which the one at index `side` is the `LoraArray`."""
     lora, other = operands[side], operands[1 - side]
-    lhs_ndim, rhs_ndim = (aval_of(x).ndim for x in operands)
-    *labels, wanted = label_axes(lhs_ndim, rhs_ndim, params["dimension_numbers"])
-    (*batch, row, column), other_labels = labels[side], labels[1 - side]
-    paired = [label for label in (row, column) if label in other_labels]
-    if len(paired) != 1 or paired[0] in wanted:
+    summed, batch = (axes[side] for axes in params["dimension_numbers"])
+    matrix = {lora.a.ndim - 2, lora.a.ndim - 1}
+    if len(matrix.intersection(summed)) != 1 or matrix.intersection(batch):
         operands[side] = lora.materialise()
         return redispatch(lax.dot_general_p, *operands, **params)
-
-    def factored(other: Any) -> Any:
-        a, b = (lora.a, [*batch, row, EXTRA]), (lora.b, [*batch, EXTRA, column])
-        near, far = (a, b) if paired == [row] else (b, a)
-        narrow = contract(near, (other, other_labels), [*wanted, *batch], params)
-        update = (
-            contract(narrow, far, wanted, params) if side else contract(far, narrow, wanted, params)
-        )
-        frozen = lax.dot_general_p.bind(*((other, lora.w) if side else (lora.w, other)), **params)
-        return lax.add_p.bind(frozen, arrange(update, wanted))
-
-    return quax.quaxify(factored)(other) if is_value(other) else factored(other)
+    factored = quax.quaxify(_factored) if is_value(other) else _factored
+    return factored(lora._w, lora.a, lora.b, other, side, lora.stop_gradient, tuple(params.items()))
 
 
 @quax.register(lax.dot_general_p)
