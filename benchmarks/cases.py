@@ -4,6 +4,7 @@ This module is imported on both sides: in this checkout, and in the peers' envir
 `axnt` and `quax` are the published packages. It reaches a library only inside its variant.
 """
 
+import collections
 import functools
 import pickle
 import tempfile
@@ -84,10 +85,20 @@ def step_case(n):
         step = axnt_step(n)
         return stepper(jitted(step), start(step, packed))
 
+    def named():
+        cls = collections.namedtuple("Named", zeros(n))
+
+        def step(state, x):
+            state, y = hand_step()(state._asdict(), x)
+            return cls(**state), y
+
+        return stepper(jitted(step), cls(**zeros(n)))
+
     import peers
 
     return {
         "hand": lambda: stepper(jitted(hand_step()), zeros(n)),
+        "hand with a namedtuple": named,
         "axnt": lambda: ours(False),
         "axnt packed": lambda: ours(True),
         **{f"peer:{name}": functools.partial(build, n) for name, build in peers.STEPS.items()},
@@ -287,6 +298,23 @@ def lora_case(activation):
     return {**quax_case(quaxified), "hand": lambda: tracing(by_hand, weights)}
 
 
+def loraify_case():
+    import equinox as eqx
+
+    def tracing(network):
+        return lambda: jax.make_jaxpr(lambda x: network(x))(jnp.ones(8)).out_avals[0].size
+
+    def quaxified():
+        import quax
+        from quax.examples.lora import loraify
+
+        return tracing(quax.quaxify(loraify(model, rank=2, key=key)))
+
+    key = jax.random.key(0)
+    model = eqx.nn.MLP(8, 8, 8, 15, key=key)
+    return {**quax_case(quaxified), "without LoRA": lambda: tracing(model)}
+
+
 def interface_case(n):
     """The calls that users make around a step. Each stands beside the plain work it includes."""
 
@@ -345,16 +373,18 @@ def simulator_case():
     return {"jit": lambda: stepper(step, start(step, False, frame), frame), "simulator": simulated}
 
 
-LEAF_COUNTS = (1, 16, 200, 1000)
+def leaves(n):
+    return "1 leaf" if n == 1 else f"{n} leaves"
+
 
 CASES = {
-    **{f"Jitted step, {n} leaves": functools.partial(step_case, n) for n in LEAF_COUNTS},
+    **{f"Jitted step, {leaves(n)}": functools.partial(step_case, n) for n in (1, 16, 200, 1000)},
     "Jitted step, 16 mixed leaves in 4 branches": lambda: mixed_case(4, 4),
     "Jitted step, 200 mixed leaves in 20 branches": lambda: mixed_case(20, 10),
     "Jitted method, 16 leaves": method_case,
     "Block in a scan of 10,000 steps": lambda: scan_case(10_000),
     "distilgpt2, one token": gpt2_case,
-    **{f"Eager step, {n} leaves": functools.partial(eager_case, n) for n in (1, 4, 16, 200)},
+    **{f"Eager step, {leaves(n)}": functools.partial(eager_case, n) for n in (1, 2, 16, 200)},
     **{f"Compile, {n} leaves": functools.partial(compile_case, n) for n in (16, 200)},
     **{f"Trace, {n} keys": functools.partial(trace_keys_case, n) for n in (20, 200, 2000)},
     **{f"Trace, {n} branches": functools.partial(trace_branches_case, n) for n in (10, 100)},
@@ -364,6 +394,7 @@ CASES = {
     "jit(quaxify(jnp.add))": lambda: quax_case(lambda: unitful_add(jax.jit)),
     "Trace, 16-layer LoRA MLP, tanh": lambda: lora_case(jnp.tanh),
     "Trace, 16-layer LoRA MLP, relu": lambda: lora_case(jax.nn.relu),
+    "Trace, 16-layer `loraify(eqx.nn.MLP)`": loraify_case,
     **{f"Around a step, {n} leaves": functools.partial(interface_case, n) for n in (16, 1000)},
     "Audio model, one frame": simulator_case,
 }

@@ -1,6 +1,7 @@
 """Times axnt beside hand-threaded JAX and its peers, taking turns, and prints a table of ratios."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -21,6 +22,12 @@ class Worker:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([python, HERE / "worker.py"], env=environment, **pipes)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.communicate()
+
     def __call__(self, *request):
         print(json.dumps(request), file=self.process.stdin, flush=True)
         if not (reply := self.process.stdout.readline()):
@@ -35,15 +42,27 @@ def show(seconds):
     return f"{seconds / scale:.3g} {unit}"
 
 
-def run_case(case, ours, peers, rounds):
+def run_case(case, peers_python, rounds):
+    """Starts new processes, since the heap that one case leaves behind can slow the next by half."""
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(Worker(sys.executable, str(HERE.parent)))
+        names = [name for name in ours("names", case) if peers_python or not is_peer(name)]
+        peers = any(map(is_peer, names)) and stack.enter_context(Worker(peers_python, ""))
+        return compare(case, {name: peers if is_peer(name) else ours for name in names}, rounds)
+
+
+def is_peer(name):
+    return name.startswith("peer:")
+
+
+def compare(case, workers, rounds):
     """Each variant's median time, and its median ratio to the first variant in the same round."""
-    names = [name for name in ours("names", case) if peers or not name.startswith("peer:")]
-    workers = {name: peers if name.startswith("peer:") else ours for name in names}
+    names = list(workers)
     results = {name: worker("build", case, name) for name, worker in workers.items()}
     for name, result in results.items():
         np.testing.assert_allclose(result, results[names[0]], rtol=1e-3, err_msg=f"{case}: {name}")
     times = {name: [] for name in names}
-    is_slow = ours("measure", case, names[-1] if workers[names[-1]] is ours else names[0]) > 0.3
+    is_slow = all(workers[name]("measure", case, name) > 0.3 for name in names)
     for i in range(3 if is_slow else rounds):
         for name in names[:: 1 if i % 2 else -1]:
             times[name].append(workers[name]("measure", case, name))
@@ -66,19 +85,19 @@ def time_imports(rounds):
 
 def print_row(case, row):
     (base, (seconds, _)), *others = row.items()
-    ratios = ", ".join(f"{name} {ratio:.2f}" for name, (_, ratio) in others)
+    ratios = ", ".join(f"{name} {ratio:.{2 if ratio >= 0.1 else 3}f}" for name, (_, ratio) in others)
     print(f"| {case} | {base} {show(seconds)} | {ratios} |", flush=True)
 
 
 def plot(rows, path):
     import matplotlib.pyplot as plt
 
-    found = {re.fullmatch(r"Jitted step, (\d+) leaves", case): row for case, row in rows.items()}
+    found = {re.fullmatch(r"Jitted step, (\d+) lea(f|ves)", case): row for case, row in rows.items()}
     steps = {int(match[1]): row for match, row in found.items() if match}
     figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
     for name in next(iter(steps.values())):
         style = {"marker": "o", "linewidth": 2.5} if name.startswith("axnt") else {"linewidth": 1}
-        label = "hand-threaded" if name == "hand" else name
+        label = name.replace("hand", "hand-threaded")
         axes.loglog(
             list(steps), [row[name][0] * 1e6 for row in steps.values()], label=label, **style
         )
@@ -94,10 +113,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--plot", help="where to save step time against leaf count")
     args = parser.parse_args()
-    ours = Worker(sys.executable, str(HERE.parent))
-    peers = args.peers and Worker(args.peers, "")
-    about = ours("about")
-    if peers and peers("about")["jax"] != about["jax"]:
+    with Worker(sys.executable, str(HERE.parent)) as ours:
+        about = ours("about")
+    with Worker(args.peers or sys.executable, "") as peers:
+        peers_jax = peers("about")["jax"]
+    if peers_jax != about["jax"]:
         raise SystemExit(f"Install jax {about['jax']} for the peers too, or the ratios mislead.")
     print(f"jax {about['jax']} on {about['device']}\n")
     print("| Case | Baseline | Time as a ratio of the baseline |\n|---|---|---|")
@@ -105,7 +125,7 @@ def main():
     for case in [*about["cases"], "Import"]:
         if re.search(args.only, case):
             is_import = case == "Import"
-            rows[case] = time_imports(7) if is_import else run_case(case, ours, peers, args.rounds)
+            rows[case] = time_imports(7) if is_import else run_case(case, args.peers, args.rounds)
             print_row(case, rows[case])
     if args.plot:
         plot(rows, args.plot)

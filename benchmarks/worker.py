@@ -15,10 +15,8 @@ BATCH_SECONDS = 0.03
 built = {}
 
 
-@functools.lru_cache(1)
+@functools.cache
 def variants(case):
-    built.clear()
-    jax.clear_caches()
     return CASES[case]()
 
 
