@@ -15,7 +15,7 @@ from axnt.coreml._translate import TARGET, translate
 # isort: split
 from coremltools.converters.mil import mil
 from coremltools.converters.mil.mil import Builder as mb
-from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
+from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
 
 _HARMFUL_PASSES = {
     "add_fp16_cast",  # Precision is settled in JAX.
@@ -29,6 +29,16 @@ _HARMFUL_PASSES = {
 }
 
 _FRAGILE_SOURCES = ("slice_update", "read_state")
+
+
+def _optimise(program: Any) -> None:
+    pipeline = stablehlo_coreml.build_pass_pipeline()
+    pipeline.remove_passes({f"common::{name}" for name in _HARMFUL_PASSES})
+    # coremltools' own loop validates the program after each of a hundred passes, which takes
+    # longer than they do. `ct.convert` validates the result.
+    for name in pipeline.passes:
+        PASS_REGISTRY[name].set_options(pipeline.get_options(name))
+        PASS_REGISTRY[name](program)
 
 
 def _write_state(state: Any, old: Any, new: Any, is_output: bool) -> None:
@@ -54,9 +64,7 @@ def convert(program: Program, function: Function, states: Mapping[str, Any], pat
         block.set_outputs([mb.identity(x=x) for x in results] or [mb.const(val=np.float32(0))])
     mil_program = mil.Program()
     mil_program.add_function("main", block)
-    pipeline = stablehlo_coreml.build_pass_pipeline()
-    pipeline.remove_passes({f"common::{name}" for name in _HARMFUL_PASSES})
-    PassPipelineManager.apply_pipeline(mil_program, pipeline)
+    _optimise(mil_program)
 
     # Writes and names come last, where no pass can reorder or merge them.
     with block:
