@@ -27,6 +27,10 @@ _WRITES = (dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"])
 _lock = threading.Lock()
 
 
+class LostWrite(RuntimeError):
+    """State was assigned where the block would not see it."""
+
+
 class Binding(str):
     __slots__ = ("frame", "shadowed", "trace", "variable")
     __hash__ = str.__hash__
@@ -111,7 +115,7 @@ def _check_use(binding: Binding, user: FrameType) -> None:
     name, code = binding.variable.name, user.f_code
     place = f"`{code.co_name}` ({code.co_filename}:{user.f_lineno})"
     if code.co_code[user.f_lasti] in _WRITES:
-        raise RuntimeError(
+        raise LostWrite(
             f"{place} assigns state {name!r} from inside a jit, loop or cond, but the block that "
             "restored it is outside, so the write would be lost. Return the new value and assign "
             f"it in the block, or move `@restores({name}=...)` onto the inner function."

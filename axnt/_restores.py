@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axnt import _carrying
+from axnt import _carrying, _custom_derivatives
 from axnt._discovery import BLOCKS
 from axnt._globals import MISSING, variable_for
 from axnt._scope import Update, scope_for
@@ -24,6 +24,7 @@ from quax._value import ARRAY_LIKE
 
 _jax.hide_from_tracebacks(__file__)
 _carrying.install()
+_custom_derivatives.install()
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 

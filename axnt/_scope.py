@@ -4,7 +4,6 @@ Directly under its boundary, a block calls the scope. With a JAX transform in be
 primitive instead, so that the transform sees the read and the write and JAX's caches keep them.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -99,7 +98,8 @@ class ChildScope(Scope):
     __slots__ = ("branch", "is_clear", "parent", "prefix", "site")
 
     def __init__(self, branch: Path, site: Site) -> None:
-        super().__init__(functools.partial(_relay_read, _current.scope, site))
+        outer = _current.scope
+        super().__init__(lambda slots, _: call_in(outer, _RELAY.read, slots, site))
         self.branch, self.prefix, self.site, self.is_clear = branch, branch, site, False
         self.parent = scope_for(self.trace)
         if isinstance(self.parent, Scope):
@@ -126,11 +126,10 @@ class ChildScope(Scope):
             self.parent.slots += self.slots
 
 
-def _relay_read(scope: Scope | None, site: Site, slots: Sequence[Slot], _: Site) -> list[Leaves]:
-    """Reads as the code that called a child would."""
+def call_in(scope: Scope | None, fn: Callable[..., Any], *args: Any) -> Any:
     _current.scope, inner = scope, _current.scope
     try:
-        return _RELAY.read(slots, site)
+        return fn(*args)
     finally:
         _current.scope = inner
 
@@ -174,6 +173,10 @@ class _Relay:
 
 
 _RELAY = _Relay()
+
+
+def in_boundary() -> bool:
+    return _current.scope is not None
 
 
 def scope_for(trace: Any) -> Scope | _Relay:

@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -11,12 +12,12 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import core, dtypes, effects, hijax
+from jax._src import core, dtypes, effects, hijax, source_info_util
 from jax._src.ad_checkpoint import remat_p
 from jax._src.array import ArrayImpl
-from jax._src.core import pvary_p
+from jax._src.core import pvary_p, to_concrete_value
 from jax._src.export import _export
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lax.parallel import psum_invariant_p
 from jax._src.sharding_impls import UNSPECIFIED
 from jax._src.traceback_util import register_exclusion as hide_from_tracebacks
@@ -28,6 +29,7 @@ __all__ = [
     "psum_invariant_p",
     "pvary_p",
     "remat_p",
+    "to_concrete_value",
     "weakref_lru_cache",
 ]
 
@@ -39,6 +41,7 @@ ARRAY_CLASSES = (ArrayImpl, core.Tracer)
 HiPrim: Any = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
 MappingSpec = hijax.MappingSpec
 
+_JAX_FOLDER = os.path.join(*jax.__path__, "")
 _BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
 
 # A block asks these several times, so they are made of C calls.
@@ -122,12 +125,33 @@ def is_inlined(params: Mapping[str, Any]) -> bool:
     return inline if isinstance(inline, bool) else inline.name == "JAX_EARLY"
 
 
-def call_again(fun: Any, *args: Any) -> Any:
-    """Calls the flat function of a custom derivative, which JAX expects to be called once."""
+def forget_calls(fun: Any) -> None:
+    """Resets the flat function of a custom derivative, which JAX expects to be called once."""
     for store in fun.stores:
         if store:
             store.reset()
+
+
+def call_again(fun: Any, *args: Any) -> Any:
+    forget_calls(fun)
     return fun.call_wrapped(*args)
+
+
+def call_abstractly(fun: Any, avals: Sequence[Any]) -> None:
+    """Runs a flat function on tracers, and builds no jaxpr that JAX could cache."""
+    trace = partial_eval.DynamicJaxprTrace(fun.debug_info, parent_trace=current_trace())
+    with jex.set_current_trace(trace):
+        fun.call_wrapped(*(trace.new_arg(aval, source_info_util.current()) for aval in avals))
+
+
+def runs_user_code(fun: Any) -> bool:
+    """False for a flat function that is JAX's own, such as relu, or that replays a jaxpr."""
+    replays = getattr(fun.f, "func", None) is core.jaxpr_as_fun.__wrapped__
+    return not (replays or (fun.debug_info.func_filename or "").startswith(_JAX_FOLDER))
+
+
+def differentiates(trace: Any) -> bool:
+    return isinstance(trace, ad.JVPTrace | ad.LinearizeTrace)
 
 
 def call_bwd(bwd: Any, *args: Any) -> list[Any]:

@@ -228,6 +228,74 @@ def test_opaque_transforms_are_refused(wrap, transform):
     raises_each_time(NameError, "'h'", wrap(implicit(lambda x: hidden(x))), None, jnp.ones(()))
 
 
+def replaced_by_jvp(fn):
+    fn = jax.custom_jvp(fn)
+    fn.defjvp(lambda primals, tangents: (primals[0], 3 * tangents[0]))
+    return fn
+
+
+def replaced_by_vjp(fn):
+    fn = jax.custom_vjp(fn)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (3 * g,))
+    return fn
+
+
+def grad_inside(fn):
+    return implicit(lambda x: jax.grad(fn)(x))
+
+
+def grad_outside(fn):
+    return lambda state, x: (None, jax.grad(lambda x: implicit(lambda x: fn(x))(state, x)[1])(x))
+
+
+def grad_of_vmap(fn):
+    return implicit(lambda x: jax.grad(lambda x: jax.vmap(fn)(x[None])[0])(x))
+
+
+any_rule = pytest.mark.parametrize("replace", [replaced_by_jvp, replaced_by_vjp])
+any_grad = pytest.mark.parametrize("differentiate", [grad_inside, grad_outside, grad_of_vmap])
+
+
+@eager_and_jitted
+@any_rule
+@any_grad
+@pytest.mark.parametrize("fn", [lambda x: cell(x), lambda x: lax.map(cell, x[None])[0]])
+def test_a_block_that_a_custom_derivative_would_skip_is_refused(wrap, replace, differentiate, fn):
+    raises_each_time(NameError, "'h'", wrap(differentiate(replace(fn))), None, jnp.ones(()))
+
+
+@any_rule
+def test_a_skipped_block_behind_a_python_branch_is_refused(replace):
+    step = grad_inside(replace(lambda x: cell(x) if x > 0 else x))
+    assert step(None, jnp.array(-1.0))[1] == 3
+    raises_each_time(NameError, "'h'", step, None, jnp.array(1.0))
+
+
+@eager_and_jitted
+@any_rule
+def test_an_assignment_that_a_custom_derivative_would_skip_is_refused(wrap, replace):
+    step = wrap(implicit(restores(level=0.0)(lambda x: jax.grad(replace(leaker))(x))))
+    raises_each_time(RuntimeError, "assigns state 'level'", step, None, jnp.ones(()))
+
+
+@eager_and_jitted
+@any_rule
+def test_a_skipped_function_may_read_the_block_around_it(wrap, replace):
+    block = restores(level=0.0)(lambda x: jax.grad(replace(jitted_reader.__wrapped__))(x))
+    assert wrap(implicit(block))(None, jnp.ones(()))[1] == 3
+
+
+@eager_and_jitted
+@any_rule
+@any_grad
+@pytest.mark.parametrize(
+    "fn", [jnp.sin, np.asarray, lambda x: implicit(cell)(None, x)[1]], ids=["jax", "numpy", "own"]
+)
+def test_custom_derivatives_without_outer_state_are_kept(wrap, replace, differentiate, fn):
+    step = wrap(differentiate(replace(lambda x: fn(x))))
+    assert [step(None, jnp.ones(()))[1] for _ in range(2)] == [3, 3]
+
+
 @jax.jit
 def jitted_reader(x):
     return x + level
