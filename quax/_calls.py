@@ -8,7 +8,8 @@ from jax import lax
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 from quax import _jax
-from quax._derivatives import check_alike, is_linear
+from quax._derivatives import check_alike
+from quax._linearity import is_linear
 from quax._staging import stage, trace_flat
 from quax._value import aval_of, is_value, plain
 

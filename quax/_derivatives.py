@@ -18,7 +18,7 @@ from jax.extend.core.primitives import custom_jvp_call_p
 from jax.interpreters import ad
 
 from quax import _jax
-from quax._staging import trace_flat
+from quax._linearity import check_linear, inexact_leaves, is_linear
 from quax._value import Value, aval_of, is_value, plain
 
 if TYPE_CHECKING:
@@ -27,36 +27,11 @@ if TYPE_CHECKING:
 _jax.hide_from_tracebacks(__file__)
 
 
-def is_linear(x: Any) -> bool:
-    if not is_value(x):
-        return True
-    leaves, structure = jax.tree.flatten((x,))
-    form, _ = trace_flat(lambda value: value.differentiable_form(), structure, leaves)
-    return not form.eqns
-
-
 def check_alike(x: Any, y: Any, subject: str) -> None:
     """Refuses two Values of one type whose leaves mean different things, as in km and m."""
     structures: list[Any] = [jax.tree.structure(x), jax.tree.structure(y)]
     if type(x) is type(y) and structures[0] != structures[1]:
         raise ValueError(f"{subject} of different structures: {structures[0]} and {structures[1]}.")
-
-
-def _inexact_leaves(value: Value) -> list[Any]:
-    avals = map(jax.typeof, jax.tree.leaves(value))
-    return [aval for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
-
-
-def _check_linear(primal: Value) -> None:
-    """Refuses a type that looks like a factorisation, and has not said whether it is one."""
-    leaves = _inexact_leaves(primal)
-    unsure = type(primal).differentiable_form is Value.differentiable_form
-    if unsure and len(leaves) > 1 and {x.shape for x in leaves} != {aval_of(primal).shape}:
-        raise TypeError(
-            f"Cannot differentiate a custom derivative with respect to a {type(primal).__name__}, "
-            "which may not be linear in its leaves. Define its `differentiable_form` method, to "
-            "give the array that it stands for, or None if it is linear."
-        )
 
 
 def _array_form(value: Value) -> Any:
@@ -81,11 +56,11 @@ def _array_tangent(primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
     aval = aval_of(primal).to_tangent_aval()
     if symbolic_zeros and _is_zero(tangent):
         return SymbolicZero(aval)
-    if aval.dtype == jax.dtypes.float0 or not _inexact_leaves(primal):
+    if aval.dtype == jax.dtypes.float0 or not inexact_leaves(primal):
         return ad.zeros_like_aval(aval)
     if is_linear(primal):
         if not _is_zero(tangent):
-            _check_linear(primal)
+            check_linear(primal)
         return _instantiate(tangent)
     return jax.jvp(_array_form, (primal,), (_instantiate(tangent),))[1]
 
@@ -204,7 +179,7 @@ def _leaf_cotangent(primal: Any, cotangent: Any) -> Any:
         return _magnitude(cotangent)
     if not is_linear(primal):
         return jax.vjp(_array_form, primal)[1](_magnitude(cotangent))[0]
-    _check_linear(primal)
+    check_linear(primal)
     fitted = _leaf_tangent(primal, cotangent)
     if fitted is None:
         raise TypeError(

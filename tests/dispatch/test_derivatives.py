@@ -1,5 +1,7 @@
 """vmap and differentiation, outside `quaxify` and inside it."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -256,3 +258,49 @@ def test_factored_type_must_say_how_it_is_differentiated(product):
     assert_close(quax.quaxify(product)(RankOne(X, X), X), X * (X @ X))
     with pytest.raises(TypeError, match="differentiable_form"):
         jax.grad(lambda w: total(quax.quaxify(product)(w, X)))(RankOne(X, X))
+
+
+def stored_logarithm(primitive, rule, has_form):
+    class Log(quax.ArrayValue):
+        log: jax.Array
+
+        def aval(self):
+            return jax.typeof(self.log)
+
+        def materialise(self):
+            raise ValueError("Refusing to materialise.")
+
+        @staticmethod
+        def default(primitive, values, params):
+            arrays = [jnp.exp(x.log) if isinstance(x, Log) else x for x in values]
+            return primitive.bind(*arrays, **params)
+
+        if has_form:
+
+            def differentiable_form(self):
+                return jnp.exp(self.log)
+
+    @quax.register(primitive)
+    def double_log(x: Any, y: Log, **params):
+        if primitive is lax.mul_p and jnp.ndim(x):
+            return Log.default(primitive, [x, y], params)
+        return Log(rule(x, y))
+
+    return Log(X)
+
+
+@products
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        (lax.add_p, lambda x, y: jnp.logaddexp(x.log, y.log)),
+        (lax.mul_p, lambda x, y: jnp.log(x) + y.log),
+    ],
+)
+def test_a_type_that_its_rules_show_to_be_non_linear_needs_a_form(product, wrap, rule):
+    gradient = wrap(jax.grad(lambda x: total(quax.quaxify(product)(W, x))))
+    with pytest.raises(TypeError, match="differentiable_form"):
+        gradient(stored_logarithm(*rule, has_form=False))
+    expected = jax.grad(lambda log: total(product(W, jnp.exp(log))))(X)
+    assert_close(gradient(stored_logarithm(*rule, has_form=True)), expected)
