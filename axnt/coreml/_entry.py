@@ -69,7 +69,23 @@ class EntryPoint:
         return arguments, OrderedDict(item for item in named if item[0] not in self._static)
 
     def inputs_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return [leaf for leaf in jax.tree.leaves(self._bind(args, kwargs)[1]) if _is_input(leaf)]
+        """The inputs of another call, which must agree with this one on all else."""
+        arguments, varying = self._bind(args, kwargs)
+        ours, theirs = self._fixed(self._arguments), self._fixed(arguments)
+        for name in {**ours, **theirs}:
+            if name not in ours or name not in theirs or ours[name] != theirs[name]:
+                raise ValueError(
+                    f"Argument {name!r} differs between the steps in more than its arrays and "
+                    "numbers. A package fixes the rest at export, so give it alike in every step."
+                )
+        return [leaf for leaf in jax.tree.leaves(varying) if _is_input(leaf)]
+
+    def _fixed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        def without_inputs(tree: Any) -> Any:
+            leaves, structure = jax.tree.flatten(tree)
+            return structure, [None if _is_input(leaf) else leaf for leaf in leaves]
+
+        return {n: x if n in self._static else without_inputs(x) for n, x in arguments.items()}
 
     def _step(self, state: Any, *inputs: Any) -> tuple[State, Any]:
         given = iter(inputs)

@@ -1,5 +1,6 @@
 """Verification has to be able to fail."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -76,6 +77,34 @@ def test_another_model_is_not_mistaken_for_this_one(path):
         coreml.verify(implicit(restores(third=0.0)(lambda x: x)), path, [x])
     with pytest.raises(ValueError, match="nothing would be compared"):
         coreml.verify(step, path, [])
+
+
+@pytest.mark.parametrize(
+    "later, name",
+    [
+        ((x, False, 2), "negate"),
+        ((x, True, 3), "power"),
+        ((x, True), "power"),
+        (([x], True, 2), "x"),
+    ],
+)
+def test_steps_must_agree_on_what_the_package_fixes(path, later, name):
+    @jax.jit(static_argnames=["negate", "power"])
+    @implicit
+    def fixed(x, negate, power=1):
+        return (-x if negate else x) ** power
+
+    coreml.export(fixed, x, True, 2, path=path)
+    assert coreml.verify(fixed, path, [(x, True, 2), {"power": 2, "negate": True, "x": 2 * x}])
+    with pytest.raises(ValueError, match=f"Argument '{name}' differs"):
+        coreml.verify(fixed, path, [(x, True, 2), later])
+
+
+def test_steps_must_agree_on_a_string(path):
+    fixed = implicit(lambda x, mode: x if mode == "on" else -x)
+    coreml.export(fixed, x, "on", path=path)
+    with pytest.raises(ValueError, match="Argument 'mode' differs"):
+        coreml.verify(fixed, path, [(x, "on"), (x, "off")])
 
 
 def test_what_the_simulator_cannot_run_is_unverified(path, monkeypatch):
