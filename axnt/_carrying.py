@@ -62,7 +62,9 @@ def _carry(
     with set_current_trace(trace):
         carried = dict(zip(slots, scope.read(list(slots.values()), reads[0]["site"])))
         results, carried = _control_flow.rebuild(primitive, params, _run, operands, carried)
-        scope.commit([(slots[p], r.site, carried[p] if r.written else None) for p, r in restores.items()])
+        scope.commit(
+            [(slots[p], r.site, carried[p] if r.written else None) for p, r in restores.items()]
+        )
     return results
 
 

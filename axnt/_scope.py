@@ -92,7 +92,7 @@ class Scope:
 class ChildScope(Scope):
     """The namespace of a child that runs in place.
 
-    With no transform in between, it shares its parent's `fetch`, so a read is one step at any depth.
+    With no transform in between it shares its parent's `fetch`, so a read is one step at any depth.
     """
 
     __slots__ = ("branch", "is_clear", "parent", "prefix", "site")

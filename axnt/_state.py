@@ -176,27 +176,25 @@ def as_state(given: Any, path: Path = ()) -> State:
 
 def with_entries(state: State, entries: Iterable[tuple[Path, Any]], depth: int = 0) -> State:
     """`state`, with a new value at each path. It lies `depth` branches along those paths."""
-    values, positions = [*state], state._positions
-    added: dict[str, Any] = {}
+    changes: dict[str, Any] = {}
     branches: dict[str, list[tuple[Path, Any]]] = {}
     for entry in entries:
         path, value = entry
-        name = path[depth]
         if len(path) > depth + 1:
-            branches.setdefault(name, []).append(entry)
-        elif name in positions:
-            values[positions[name]] = value
+            branches.setdefault(path[depth], []).append(entry)
         else:
-            added[name] = value
+            changes[path[depth]] = value
     for name, inner in branches.items():
-        if name in added:
+        if name in changes:
             raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
-        if name in positions:
-            values[positions[name]] = with_entries(as_state(state[name]), inner, depth + 1)
-        else:
-            added[name] = with_entries(EMPTY, inner, depth + 1)
-    state = _new_tuple(type(state), values)
-    return State(state._asdict() | added) if added else state
+        branch = as_state(state[name]) if name in state else EMPTY
+        changes[name] = with_entries(branch, inner, depth + 1)
+    values = [*state]
+    for name, value in changes.items():
+        if name not in state._positions:
+            return State(state._asdict() | changes)
+        values[state._positions[name]] = value
+    return _new_tuple(type(state), values)
 
 
 def entries_of(state: State, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -43,7 +43,7 @@ def show(seconds):
 
 
 def run_case(case, peers_python, rounds):
-    """Starts new processes, since the heap that one case leaves behind can slow the next by half."""
+    """Starts new processes, since the heap that one case leaves behind skews the next."""
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(Worker(sys.executable, str(HERE.parent)))
         names = [name for name in ours("names", case) if peers_python or not is_peer(name)]
@@ -85,14 +85,18 @@ def time_imports(rounds):
 
 def print_row(case, row):
     (base, (seconds, _)), *others = row.items()
-    ratios = ", ".join(f"{name} {ratio:.{2 if ratio >= 0.1 else 3}f}" for name, (_, ratio) in others)
+    ratios = ", ".join(
+        f"{name} {ratio:.{2 if ratio >= 0.1 else 3}f}" for name, (_, ratio) in others
+    )
     print(f"| {case} | {base} {show(seconds)} | {ratios} |", flush=True)
 
 
 def plot(rows, path):
     import matplotlib.pyplot as plt
 
-    found = {re.fullmatch(r"Jitted step, (\d+) lea(f|ves)", case): row for case, row in rows.items()}
+    found = {
+        re.fullmatch(r"Jitted step, (\d+) lea(f|ves)", case): row for case, row in rows.items()
+    }
     steps = {int(match[1]): row for match, row in found.items() if match}
     figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
     for name in next(iter(steps.values())):

@@ -34,8 +34,9 @@ def raises_each_time(error, match, fn, *args):
             fn(*args)
 
 
-def start_python(*args, cwd=ROOT):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "JAX_CHECK_TRACER_LEAKS": "0"}
+def start_python(*args, cwd=ROOT, check_leaks=False):
+    leaks = str(int(check_leaks))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "JAX_CHECK_TRACER_LEAKS": leaks}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, args)], cwd=cwd, env=environment, **pipes)
 

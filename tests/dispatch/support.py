@@ -1,10 +1,5 @@
 """Small Values, and ways to call a function, that the quax tests share."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -76,12 +71,3 @@ def jit_inside(fn):
 # leak check bypasses caches, so one way has it on and two have it off.
 every_way = pytest.mark.parametrize("run", [eager, jit_outside, jit_inside])
 both_ways = pytest.mark.parametrize("run", [eager, jit_outside])
-
-
-def run_python(*arguments):
-    """Runs a fresh interpreter, for code that must not see this process's rules, or add to them."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(quax.__file__).parents[1])}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout

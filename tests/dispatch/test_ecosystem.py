@@ -3,8 +3,9 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+import jax
 import pytest
-from dispatch.support import run_python
+from support import finish, start_python
 
 import quax
 
@@ -14,4 +15,6 @@ import quax
     reason="needs unxt, quaxed and quax-blocks, installed without their own quax",
 )
 def test_unxt_quaxed_and_quax_blocks():
-    assert run_python(Path(__file__).with_name("ecosystem_basics.py")).strip() == quax.__file__
+    script = Path(__file__).with_name("ecosystem_basics.py")
+    process = start_python(script, check_leaks=jax.config.jax_check_tracer_leaks)
+    assert finish(process).strip() == quax.__file__

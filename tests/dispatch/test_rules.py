@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import plum
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way, run_python
+from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way
 from jax import lax
 from jax.extend.core import Primitive
 from jaxtyping import Array, ArrayLike, Float, jaxtyped
+from support import run_python
 
 import quax
 from quax.examples.unitful import Unitful, meters
@@ -328,4 +329,4 @@ for name in [*quax.examples.__all__, "hijax"]:
     getattr(quax.examples, name)
 print(_registry.version() > 0, len(_registry.primitives_with_plain_rules()))
 """
-    assert run_python("-c", code).split() == ["0", "True", "0"]
+    assert run_python(code).split() == ["0", "True", "0"]

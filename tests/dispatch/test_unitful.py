@@ -6,8 +6,9 @@ import pickle
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, both_ways, every_way, normal, run_python
+from dispatch.support import assert_close, both_ways, every_way, normal
 from jax import lax
+from support import run_python
 
 import quax
 from quax.examples.unitful import Dimension, Unitful, kilograms, meters, seconds
@@ -105,4 +106,4 @@ from quax.examples.unitful import meters, seconds
 speed = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
 print(speed.array, speed.units == {meters: 1, seconds: -1})
 """
-    assert run_python("-c", code, path).split() == ["2.0", "True"]
+    assert run_python(code, path).split() == ["2.0", "True"]

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import zlib
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from support import assert_close, eager_and_jitted, raises_each_time
 
-from axnt import implicit, init, managed, restores
+from axnt import implicit, init, managed, restores, unwrap
 
 any_child = pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["bare", "jitted"])
 
@@ -95,6 +96,103 @@ def test_collisions_in_either_order(wrap, inner):
         for order in (pair, pair[::-1]):
             step = wrap(implicit(lambda order=order: [call() for call in order]))
             raises_each_time(RuntimeError, "already restored", step, None)
+
+
+def nest(fn, *branches):
+    """`fn`, called through one bare child for each branch. None makes a flat one."""
+    for branch in reversed(branches):
+        child = managed(branch)(implicit(lambda x, fn=fn: fn(x)))
+        fn = functools.partial(child, ...)
+    return fn
+
+
+def looped(fn):
+    return lambda x: jax.lax.map(fn, jnp.stack([x, x]))[-1]
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("between, times", [(lambda f: f, 1), (looped, 2), (jax.checkpoint, 1)])
+def test_children_nest_on_both_sides_of_a_transform(wrap, between, times):
+    below = between(nest(lambda x: add(x) + 0 * draw(), "c", None, "d"))
+    step = wrap(implicit(nest(lambda x: below(add(x)), "a", None, "b")))
+    state, y = step(step(None, 1.0)[0], 1.0)
+    assert (state.a.b.total, state.a.b.c.d.total, y) == (2, 3 * times, 3 * times)
+    key = jax.random.key(0)
+    for name in "dcba":
+        key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+    assert init(step, 1.0).a.b.c.d.rng == key
+
+
+@eager_and_jitted
+@pytest.mark.parametrize(
+    "first, second, name",
+    [
+        ((), (None, None), "total"),
+        ((None,), (None, None), "total"),
+        (("a",), (None, "a", "b"), "a"),
+        ((None, "a", "b"), ("a", "c"), "a"),
+    ],
+)
+@pytest.mark.parametrize("above", [(), ("top", None)])
+def test_a_collision_is_refused_before_the_second_block_runs(wrap, first, second, name, above):
+    never = restores(total=jnp.zeros(3))(lambda x: pytest.fail("The block ran."))
+    for one, other in [(first, second), (second, first)]:
+        both = nest(lambda x, a=one, b=other: nest(never, *b)(nest(add, *a)(x)), *above)
+        raises_each_time(RuntimeError, f"'{name}' was already", wrap(implicit(both)), None, 1.0)
+
+
+@eager_and_jitted
+def test_a_child_that_raises_saves_nothing_from_any_depth(wrap):
+    def fail(x):
+        raise KeyError(nest(add, "inner")(x))
+
+    def body(x):
+        with pytest.raises(KeyError):
+            nest(fail, "a", "b")(100 * x)
+        return nest(add, "a", "b", "inner")(x)
+
+    step = wrap(implicit(body))
+    assert step(step(None, 1.0)[0], 1.0)[0].a.b.inner.total == 2
+
+
+@pytest.mark.parametrize("given", [None, {"pair": {"total": 1.0}}])
+def test_two_arms_cannot_use_one_name_for_a_key_and_a_branch(given):
+    as_key = restores(pair={"total": 0.0})(lambda x: x)
+    step = implicit(lambda x: jax.lax.cond(x > 0, as_key, nest(add, "pair"), x))
+    raises_each_time(RuntimeError, "both a key and a branch", step, given, jnp.ones(()))
+
+
+def test_a_stateless_child_may_be_called_twice():
+    double = nest(lambda x: 2 * x, "a", "b")
+    assert implicit(lambda x: double(double(x)))(None, 1.0) == (init(implicit(lambda: 0)), 4)
+
+
+def test_a_nested_child_describes_its_own_state():
+    child = managed("b")(implicit(nest(lambda x: draw(), "c")))
+    implicit(nest(functools.partial(child, ...), "a"))(None, 1.0)
+    assert unwrap(child).initial_state.c.rng == init(child, 1.0).c.rng
+
+
+@pytest.mark.parametrize(
+    "args, kwargs, name",
+    [((7, 3), {}, "n007"), ((7,), {}, "n07"), ((), {"i": 7, "width": 1}, "n7")],
+)
+def test_a_branch_is_named_from_positions_keywords_and_defaults(args, kwargs, name):
+    child = managed("n{i:0{width}}")(implicit(lambda i, width=2: tick()))
+    assert implicit(lambda: child(..., *args, **kwargs))(None)[0]._fields == (name,)
+
+
+@any_child
+def test_every_write_only_key_stays_an_input(inner):
+    @restores(a=0.0, b=(0.0, 0.0), empty=())
+    def overwrite(x):
+        global a, b
+        a, b = x, (x, 1.0)
+
+    child = managed("c")(inner(implicit(overwrite)))
+    step = jax.jit(implicit(lambda x: (child(..., x), overwrite(x))))
+    exported = jax.export.export(step)(init(step, 1.0), 1.0)
+    assert exported.module_kept_var_idx == tuple(range(7))
 
 
 @any_child

@@ -118,14 +118,15 @@ def _factored(w: Any, a: Any, b: Any, other: Any, side: int, frozen: bool, setti
     """Jitted, so that layers of one shape share one trace of these five operations."""
     params = dict(settings)
     w = lax.stop_gradient(w) if frozen else w
-    operands = (other, w) if side else (w, other)
-    *labels, wanted = label_axes(*(x.ndim for x in operands), params["dimension_numbers"])
+    lhs, rhs = (other, w) if side else (w, other)
+    *labels, wanted = label_axes(lhs.ndim, rhs.ndim, params["dimension_numbers"])
     (*batch, row, column), other_labels = labels[side], labels[1 - side]
     a, b = (a, [*batch, row, EXTRA]), (b, [*batch, EXTRA, column])
     near, far = (a, b) if row in other_labels else (b, a)
     narrow = contract(near, (other, other_labels), [*wanted, *batch], params)
-    update = contract(*((narrow, far) if side else (far, narrow)), wanted, params)
-    return lax.add_p.bind(lax.dot_general_p.bind(*operands, **params), arrange(update, wanted))
+    left, right = (narrow, far) if side else (far, narrow)
+    update = contract(left, right, wanted, params)
+    return lax.add_p.bind(lax.dot_general_p.bind(lhs, rhs, **params), arrange(update, wanted))
 
 
 def _dot_general(operands: list[Any], side: int, params: Mapping[str, Any]) -> Any:
