@@ -111,7 +111,7 @@ def custom_jvp(
 ) -> list[Any]:
     call_fun, call_jvp = _caller(trace, fun), _caller(trace, jvp)
     if not any(map(is_value, operands)):
-        # Every relu in a LoRA model comes here. Only closing over a Value makes it any work.
+        # Only closing over a Value makes this any work.
         with contextlib.suppress(_GaveValue):
             functions = _plain_only(call_fun, fun), _plain_only(call_jvp, jvp)
             return custom_jvp_call_p.bind(

@@ -110,7 +110,8 @@ class Interpreter(jax.core.Trace):
     def _process_functions(
         self, primitive: Primitive, rule: Callable[..., Any], functions: Any, args: Any, params: Any
     ) -> Any:
-        if not self._may_dispatch(primitive):
+        is_plain = _jax.is_activation(functions[0]) and not self._owns_any(args)
+        if not (self.intercepts(primitive) if is_plain else self._may_dispatch(primitive)):
             return self._forward(primitive, args, {**params, "subfuns": functions})
         with set_current_trace(self.parent_trace):
             results = rule(self, *functions, [self.unbox(x) for x in args], **params)

@@ -42,6 +42,7 @@ HiPrim: Any = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
 MappingSpec = hijax.MappingSpec
 
 _JAX_FOLDER = os.path.join(*jax.__path__, "")
+_ACTIVATIONS = {id(f.fun) for f in vars(jax.nn).values() if isinstance(f, jax.custom_jvp)}
 _BWD_RETURNS_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
 
 # A block asks these several times, so they are made of C calls.
@@ -148,6 +149,11 @@ def runs_user_code(fun: Any) -> bool:
     """False for a flat function that is JAX's own, such as relu, or that replays a jaxpr."""
     replays = getattr(fun.f, "func", None) is core.jaxpr_as_fun.__wrapped__
     return not (replays or (fun.debug_info.func_filename or "").startswith(_JAX_FOLDER))
+
+
+def is_activation(fun: Any) -> bool:
+    """Whether this flat function is one such as `jax.nn.relu`, which closes over nothing."""
+    return id(fun.f) in _ACTIVATIONS
 
 
 def differentiates(trace: Any) -> bool:
