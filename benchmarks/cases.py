@@ -225,7 +225,6 @@ def trace_depth_case(depth):
 def gpt2_case():
     from export import gpt2
 
-    @functools.cache
     def decoder():
         return gpt2.load("distilbert/distilgpt2", 1024)[0]
 
@@ -257,7 +256,8 @@ def gpt2_case():
         return stepper(decode, (jnp.int32(0), caches), decoder(), token)
 
     def ours():
-        return stepper(decoder().decode, start(decoder().decode, False, token), token)
+        decode = decoder().decode
+        return stepper(decode, start(decode, False, token), token)
 
     return {"hand": hand, "axnt": ours}
 

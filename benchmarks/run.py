@@ -17,8 +17,9 @@ HERE = Path(__file__).parent
 
 
 class Worker:
-    def __init__(self, python, search_path):
-        environment = {**os.environ, "PYTHONPATH": search_path}
+    def __init__(self, peers_python=None):
+        python = peers_python or sys.executable
+        environment = {**os.environ, "PYTHONPATH": "" if peers_python else str(HERE.parent)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([python, HERE / "worker.py"], env=environment, **pipes)
 
@@ -43,16 +44,16 @@ def show(seconds):
 
 
 def run_case(case, peers_python, rounds):
-    """Starts new processes, since the heap that one case leaves behind skews the next."""
+    """Each variant gets a new process, since one that is built on a used heap runs slower."""
+    with Worker() as worker:
+        names = worker("names", case)
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(Worker(sys.executable, str(HERE.parent)))
-        names = [name for name in ours("names", case) if peers_python or not is_peer(name)]
-        peers = any(map(is_peer, names)) and stack.enter_context(Worker(peers_python, ""))
-        return compare(case, {name: peers if is_peer(name) else ours for name in names}, rounds)
-
-
-def is_peer(name):
-    return name.startswith("peer:")
+        workers = {
+            name: stack.enter_context(Worker(peers_python if is_peer else None))
+            for name in names
+            if not (is_peer := name.startswith("peer:")) or peers_python
+        }
+        return compare(case, workers, rounds)
 
 
 def compare(case, workers, rounds):
@@ -98,7 +99,7 @@ def plot(rows, path):
         re.fullmatch(r"Jitted step, (\d+) lea(f|ves)", case): row for case, row in rows.items()
     }
     steps = {int(match[1]): row for match, row in found.items() if match}
-    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 4.2), layout="constrained")
     for name in next(iter(steps.values())):
         style = {"marker": "o", "linewidth": 2.5} if name.startswith("axnt") else {"linewidth": 1}
         label = name.replace("hand", "hand-threaded")
@@ -106,7 +107,7 @@ def plot(rows, path):
             list(steps), [row[name][0] * 1e6 for row in steps.values()], label=label, **style
         )
     axes.set(xlabel="state leaves", ylabel="µs per jitted step")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside right upper")
     figure.savefig(path, dpi=110)
 
 
@@ -117,9 +118,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--plot", help="where to save step time against leaf count")
     args = parser.parse_args()
-    with Worker(sys.executable, str(HERE.parent)) as ours:
+    with Worker() as ours:
         about = ours("about")
-    with Worker(args.peers or sys.executable, "") as peers:
+    with Worker(args.peers) as peers:
         peers_jax = peers("about")["jax"]
     if peers_jax != about["jax"]:
         raise SystemExit(f"Install jax {about['jax']} for the peers too, or the ratios mislead.")

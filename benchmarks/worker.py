@@ -1,6 +1,5 @@
 """Builds and times variants on request, so that two environments can take turns."""
 
-import functools
 import gc
 import json
 import sys
@@ -15,18 +14,13 @@ BATCH_SECONDS = 0.03
 built = {}
 
 
-@functools.cache
-def variants(case):
-    return CASES[case]()
-
-
 def names(case):
-    return list(variants(case))
+    return list(CASES[case]())
 
 
 def build(case, variant):
     """Gives the result of the third call, for the variants to be compared by."""
-    run = variants(case)[variant]()
+    run = CASES[case]()[variant]()
     for _ in range(3):
         start = time.perf_counter()
         result = jax.block_until_ready(run())
