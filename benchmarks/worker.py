@@ -20,18 +20,20 @@ def names(case):
 
 def build(case, variant):
     """Gives the result of the third call, for the variants to be compared by."""
-    run = CASES[case]()[variant]()
+    run = built[variant] = CASES[case]()[variant]()
     for _ in range(3):
-        start = time.perf_counter()
         result = jax.block_until_ready(run())
-    built[variant] = run, max(1, int(BATCH_SECONDS / (time.perf_counter() - start)))
     gc.collect()
     gc.freeze()
     return [float(np.asarray(x, np.float64).sum()) for x in jax.tree.leaves(result)]
 
 
 def measure(case, variant):
-    run, count = built[variant]
+    """Warms up first, since the other variants have had the processor and its caches."""
+    run, deadline, count = built[variant], time.perf_counter() + BATCH_SECONDS, 0
+    while time.perf_counter() < deadline:
+        jax.block_until_ready(run())
+        count += 1
     start = time.perf_counter()
     for _ in range(count):
         result = run()
