@@ -141,8 +141,11 @@ def call_again(fun: Any, *args: Any) -> Any:
 def call_abstractly(fun: Any, avals: Sequence[Any]) -> None:
     """Runs a flat function on tracers, and builds no jaxpr that JAX could cache."""
     trace = partial_eval.DynamicJaxprTrace(fun.debug_info, parent_trace=current_trace())
-    with jex.set_current_trace(trace):
-        fun.call_wrapped(*(trace.new_arg(aval, source_info_util.current()) for aval in avals))
+    try:
+        with jex.set_current_trace(trace):
+            fun.call_wrapped(*(trace.new_arg(aval, source_info_util.current()) for aval in avals))
+    finally:
+        trace.invalidate()  # Or its constants would stay alive for good.
 
 
 def runs_user_code(fun: Any) -> bool:

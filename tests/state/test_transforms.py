@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -276,6 +279,19 @@ def test_a_skipped_block_behind_a_python_branch_is_refused(replace):
 def test_an_assignment_that_a_custom_derivative_would_skip_is_refused(wrap, replace):
     step = wrap(implicit(restores(level=0.0)(lambda x: jax.grad(replace(leaker))(x))))
     raises_each_time(RuntimeError, "assigns state 'level'", step, None, jnp.ones(()))
+
+
+@any_rule
+def test_what_a_skipped_function_closes_over_is_freed(replace):
+    def run():
+        weights = jnp.arange(100.0)
+        grad_inside(replace(lambda x: x * weights.sum()))(None, jnp.ones(()))
+        return weakref.ref(weights)
+
+    reference = run()
+    jax.clear_caches()
+    gc.collect()
+    assert reference() is None
 
 
 @eager_and_jitted
