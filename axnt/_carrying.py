@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 from axnt._globals import check_not_mutated
-from axnt._scope import STATE_EFFECT, Restore, Scope, commit_p, read_p, scope_for
+from axnt._scope import STATE_EFFECT, Restore, Scope, call_in, commit_p, read_p, scope_for
 from axnt._slots import Leaves, Slot, shared
 from axnt._state import Path
 from quax import _control_flow, _jax
@@ -24,7 +24,7 @@ Carried = dict[Path, Leaves]
 
 def _run(jaxpr: _jax.Jaxpr, operands: Sequence[Any], carried: Carried) -> tuple[list[Any], Carried]:
     scope = Scope(lambda slots, _: [carried[slot.path] for slot in slots])
-    results = scope.run(_jax.evaluate, (jaxpr, operands), {})
+    results = call_in(scope, _jax.evaluate, (jaxpr, operands), {})
     return results, carried | {slot.path: new for slot, _, new in scope.updates if new is not None}
 
 

@@ -37,7 +37,7 @@ def _rehearse(trace: Any, args: Sequence[Any], params: dict[str, Any]) -> None:
     values = list(map(_jax.to_concrete_value, args))  # It may branch on them in Python.
     if all(x is not None for x in values):
         with jax.core.eval_context(), _only_state_errors(fun):
-            call_in(None, fun.call_wrapped, *values)
+            call_in(None, fun.call_wrapped, values, {})
 
 
 def install() -> None:

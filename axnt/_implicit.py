@@ -12,7 +12,7 @@ from jax.extend.core import set_current_trace
 
 from axnt._accessors import Accessors, needs_positions
 from axnt._packing import PackedState, repack, unpack
-from axnt._scope import Scope
+from axnt._scope import Scope, call_in
 from axnt._state import State, as_state
 from axnt._store import Store, holds_value
 from axnt._wrappers import bound_count, layers, signature_of, supports_descriptors
@@ -113,7 +113,7 @@ class Boundary(Accessors, Generic[P, R]):
         if eager and not has_values and layout in self._plain_states:
             store = Store(state, None)
             scope = Scope(store.fetch)
-            result = scope.run(self.fn, args, kwargs)
+            result = call_in(scope, self.fn, args, kwargs)
         else:
             trace, fn = Interpreter(), self.fn
             store = Store(state, trace)
@@ -121,7 +121,7 @@ class Boundary(Accessors, Generic[P, R]):
                 fn, args, kwargs = jax.tree.map(trace.box, (fn, args, kwargs), is_leaf=is_value)
             with set_current_trace(trace):
                 scope = Scope(store.fetch)
-                result = scope.run(fn, args, kwargs)
+                result = call_in(scope, fn, args, kwargs)
             result = trace.unbox_tree(result)
             if eager and not store.made and not trace.tag.has_values:
                 self._plain_states.add(layout)

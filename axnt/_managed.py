@@ -14,7 +14,7 @@ from axnt._branch_names import BranchName, fields_of
 from axnt._discovery import CHILDREN
 from axnt._implicit import Boundary, state_parameter, step_signature
 from axnt._init import probe
-from axnt._scope import ChildScope, scope_for
+from axnt._scope import ChildScope, call_in, scope_for
 from axnt._sites import Site, call_site, definition
 from axnt._slots import Slot
 from axnt._state import Path, State
@@ -35,7 +35,7 @@ def _run_inline(
     """Runs a bare boundary's function in place. Each block reads from above, under `branch`."""
     _, args = child.split(args, kwargs)
     scope = ChildScope(branch, site)
-    result = scope.run(child.fn, args, kwargs)
+    result = call_in(scope, child.fn, args, kwargs)
     child._seen = scope.slots, len(scope.prefix), _NO_STATE, False
     scope.hand_over()
     return result

@@ -44,7 +44,7 @@ _current = _Current()
 class Scope:
     """One namespace in one trace: where values come from, and what has been saved."""
 
-    __slots__ = ("claimed", "fetch", "outer", "slots", "trace", "updates")
+    __slots__ = ("claimed", "fetch", "slots", "trace", "updates")
 
     prefix: Path = ()  # The branches that `fetch` and `updates` have in front of each path.
 
@@ -53,19 +53,18 @@ class Scope:
         self.claimed: dict[str, Site] = {}
         self.updates: list[Update] = []
         self.slots: list[Slot] = []  # The updates without their values, to outlive the call.
-        self.trace, self.outer = _jax.current_trace(), _current.scope
-
-    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        _current.scope = self
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            _current.scope = self.outer
+        self.trace = _jax.current_trace()
 
     def check_unclaimed(self, slots: Sequence[Slot], site: Site) -> None:
         for slot in slots:
-            if slot.path[0] in self.claimed:
-                raise _restored_twice(slot, self.claimed[slot.path[0]], site)
+            if (name := slot.path[0]) in self.claimed:
+                raise RuntimeError(
+                    f"{'Branch' if len(slot.path) > 1 else 'State'} {name!r} was already restored "
+                    f"in this trace.\n  first: {self.claimed[name]}\n  again: {site}\n"
+                    "To give each call its own state, name a branch for each: "
+                    '`@managed("layer{i}")`. To update one state several times, call the block '
+                    "from `lax.scan` or `lax.fori_loop`, with jit enabled."
+                )
 
     def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
         """The current values of `slots`."""
@@ -78,8 +77,7 @@ class Scope:
         claimed, prefix = self.claimed, self.prefix
         if claimed:
             for slot, site, _ in updates:
-                if slot.path[0] in claimed:
-                    raise _restored_twice(slot, claimed[slot.path[0]], site)
+                self.check_unclaimed([slot], site)
         for update in updates:
             slot, site, leaves = update
             claimed[slot.path[0]] = site
@@ -99,7 +97,7 @@ class ChildScope(Scope):
 
     def __init__(self, branch: Path, site: Site) -> None:
         outer = _current.scope
-        super().__init__(lambda slots, _: call_in(outer, _RELAY.read, slots, site))
+        super().__init__(lambda slots, _: call_in(outer, _RELAY.read, (slots, site), {}))
         self.branch, self.prefix, self.site, self.is_clear = branch, branch, site, False
         self.parent = scope_for(self.trace)
         if isinstance(self.parent, Scope):
@@ -126,22 +124,14 @@ class ChildScope(Scope):
             self.parent.slots += self.slots
 
 
-def call_in(scope: Scope | None, fn: Callable[..., Any], *args: Any) -> Any:
-    _current.scope, inner = scope, _current.scope
+def call_in(
+    scope: Scope | None, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    _current.scope, outer = scope, _current.scope
     try:
-        return fn(*args)
+        return fn(*args, **kwargs)
     finally:
-        _current.scope = inner
-
-
-def _restored_twice(slot: Slot, first: Site, again: Site) -> RuntimeError:
-    return RuntimeError(
-        f"{'Branch' if len(slot.path) > 1 else 'State'} {slot.path[0]!r} was already restored in "
-        f"this trace.\n  first: {first}\n  again: {again}\n"
-        'To give each call its own state, name a branch for each: `@managed("layer{i}")`. '
-        "To update one state several times, call the block from `lax.scan` or "
-        "`lax.fori_loop`, with jit enabled."
-    )
+        _current.scope = outer
 
 
 class _Relay:

@@ -44,7 +44,7 @@ def show(seconds):
 
 
 def run_case(case, peers_python, rounds):
-    """Each variant gets a new process, since one that is built on a used heap runs slower."""
+    """Each variant gets a new process, so that none is built on the heap that another left."""
     with Worker() as worker:
         names = worker("names", case)
     with contextlib.ExitStack() as stack:
