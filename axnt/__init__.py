@@ -3,10 +3,10 @@
 from axnt._implicit import Boundary, implicit, unwrap
 from axnt._init import init
 from axnt._managed import managed
-from axnt._packing import PackedState, pack, unpack
 from axnt._restores import restores
-from axnt._serialisation import deserialise_filter, serialise_filter
-from axnt._state import State
+from axnt._state.packing import PackedState, pack, unpack
+from axnt._state.serialisation import deserialise_filter, serialise_filter
+from axnt._state.state import State
 
 __all__ = [
     "Boundary",

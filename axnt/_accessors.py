@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from axnt._discovery import reachable_slots
 from axnt._names import leaf_names, path_parts
-from axnt._slots import Slot, default_state, is_key
-from axnt._state import State, as_state, items, with_entries
-from axnt._store import PROBE_KEY
+from axnt._python.discovery import reachable_slots
+from axnt._state.slots import Slot, default_state, is_key
+from axnt._state.state import State, as_state, items, with_entries
+from axnt._tracing.store import PROBE_KEY
 
 
 def _as_dict(state: State) -> dict[str, Any]:

@@ -11,14 +11,14 @@ import jax
 from jax.extend.core import set_current_trace
 
 from axnt._accessors import Accessors, needs_positions
-from axnt._packing import PackedState, repack, unpack
-from axnt._scope import Scope, call_in
-from axnt._state import State, as_state
-from axnt._store import Store, holds_value
-from axnt._wrappers import bound_count, layers, signature_of, supports_descriptors
-from quax import _jax
-from quax._interpreter import Interpreter
-from quax._value import is_value
+from axnt._python.wrappers import bound_count, layers, signature_of, supports_descriptors
+from axnt._state.packing import PackedState, repack, unpack
+from axnt._state.state import State, as_state
+from axnt._tracing.scope import Scope, call_in
+from axnt._tracing.store import Store, holds_value
+from axnt.quax import _jax
+from axnt.quax._interpreter import Interpreter
+from axnt.quax._value import is_value
 
 _jax.hide_from_tracebacks(__file__)
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from axnt._implicit import state_parameter
-from axnt._slots import Slot, default_state, struct_of
-from axnt._state import EMPTY, State, describe, entries_of, with_entries
-from axnt._store import PROBE, PROBE_KEY
-from axnt._wrappers import is_jitted
-from quax import _jax
-from quax._staging import trace_flat
+from axnt._python.wrappers import is_jitted
+from axnt._state.slots import Slot, default_state, struct_of
+from axnt._state.state import EMPTY, State, describe, entries_of, with_entries
+from axnt._tracing.store import PROBE, PROBE_KEY
+from axnt.quax import _jax
+from axnt.quax._staging import trace_flat
 
 _jax.hide_from_tracebacks(__file__)
 

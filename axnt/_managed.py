@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
-from axnt._branch_names import BranchName, fields_of
-from axnt._discovery import CHILDREN
 from axnt._implicit import Boundary, state_parameter, step_signature
 from axnt._init import probe
-from axnt._scope import ChildScope, call_in, scope_for
-from axnt._sites import Site, call_site, definition
-from axnt._slots import Slot
-from axnt._state import Path, State
-from axnt._store import PROBE, holds_value
-from axnt._wrappers import is_jitted, layers, supports_descriptors
-from quax import _jax
-from quax._interpreter import Interpreter
-from quax._value import is_value
+from axnt._python.branch_names import BranchName, fields_of
+from axnt._python.discovery import CHILDREN
+from axnt._python.sites import Site, call_site, definition
+from axnt._python.wrappers import is_jitted, layers, supports_descriptors
+from axnt._state.slots import Slot
+from axnt._state.state import Path, State
+from axnt._tracing.scope import ChildScope, call_in, scope_for
+from axnt._tracing.store import PROBE, holds_value
+from axnt.quax import _jax
+from axnt.quax._interpreter import Interpreter
+from axnt.quax._value import is_value
 
 _jax.hide_from_tracebacks(__file__)
 

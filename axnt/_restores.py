@@ -11,20 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axnt import _carrying, _custom_derivatives
-from axnt._discovery import BLOCKS
-from axnt._globals import MISSING, variable_for
-from axnt._scope import Update, scope_for
-from axnt._sites import Site, call_site, definition
-from axnt._slots import Leaves, Slot, overflows, struct_of
-from axnt._wrappers import is_transform, layers, signature_of, supports_descriptors
-from quax import _jax
-from quax._staging import trace_flat
-from quax._value import ARRAY_LIKE
+from axnt._python.discovery import BLOCKS
+from axnt._python.globals import MISSING, variable_for
+from axnt._python.sites import Site, call_site, definition
+from axnt._python.wrappers import is_transform, layers, signature_of, supports_descriptors
+from axnt._state.slots import Leaves, Slot, overflows, struct_of
+from axnt._tracing import carrying, custom_derivatives
+from axnt._tracing.scope import Update, scope_for
+from axnt.quax import _jax
+from axnt.quax._staging import trace_flat
+from axnt.quax._value import ARRAY_LIKE
 
 _jax.hide_from_tracebacks(__file__)
-_carrying.install()
-_custom_derivatives.install()
+carrying.install()
+custom_derivatives.install()
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 

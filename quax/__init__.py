@@ -1,16 +1,11 @@
-"""Multiple dispatch over JAX primitives: run existing JAX code on your own array types."""
+"""Makes `import quax` give the objects of `axnt.quax`."""
 
-from importlib import metadata as _metadata
+import importlib
+import pkgutil
+import sys
 
-from quax import examples
-from quax._quaxified import quaxify
-from quax._registry import register
-from quax._value import ArrayValue, Value
+import axnt.quax
 
-__all__ = ["ArrayValue", "Value", "examples", "quaxify", "register"]
-
-
-def __getattr__(name: str) -> str:
-    if name == "__version__":
-        return _metadata.version("axnt")
-    raise AttributeError(f"module 'quax' has no attribute {name!r}")
+for _found in pkgutil.walk_packages(axnt.quax.__path__, "axnt.quax."):
+    sys.modules[_found.name.removeprefix("axnt.")] = importlib.import_module(_found.name)
+sys.modules[__name__] = axnt.quax

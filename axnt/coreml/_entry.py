@@ -12,13 +12,13 @@ import numpy as np
 from axnt._implicit import state_parameter, step_signature
 from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
-from axnt._packing import unpack
-from axnt._slots import struct_of
-from axnt._state import EMPTY, State, with_entries
-from axnt._store import Store
-from axnt._wrappers import is_jitted, layers
+from axnt._python.wrappers import is_jitted, layers
+from axnt._state.packing import unpack
+from axnt._state.slots import struct_of
+from axnt._state.state import EMPTY, State, with_entries
+from axnt._tracing.store import Store
 from axnt.coreml._limits import check_tensor
-from quax import _jax
+from axnt.quax import _jax
 
 
 def _is_input(leaf: Any) -> bool:

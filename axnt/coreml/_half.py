@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, jaxprs_in_params
 
-from quax._value import ArrayValue, plain
+from axnt.quax._value import ArrayValue, plain
 
 _LIMITS = np.finfo(np.float16)
 _GROWING = (lax.reduce_sum_p, lax.reduce_prod_p, lax.cumsum_p, lax.square_p)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import DictKey, SequenceKey
 
 from axnt._names import path_parts, tensor_names
-from axnt._state import State
+from axnt._state.state import State
 from axnt.coreml._encodings import ENCODINGS, encoding_for
 from axnt.coreml._limits import check_tensor
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
-from axnt._slots import is_key
-from quax import _jax
+from axnt._state.slots import is_key
+from axnt.quax import _jax
 
 MAX_RANK = 5
 

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axnt._state import State
+from axnt._state.state import State
 from axnt.coreml._encodings import ENCODINGS
 from axnt.coreml._entry import EntryPoint
 from axnt.coreml._half import Half, halve
 from axnt.coreml._layout import Function, Leaf, Tensor, leaves_by_path, path_key
 from axnt.coreml._limits import check_program, check_tensor
 from axnt.coreml._rewrites import rewrite
-from quax import _jax
-from quax._interpreter import Interpreter
-from quax._value import plain
+from axnt.quax import _jax
+from axnt.quax._interpreter import Interpreter
+from axnt.quax._value import plain
 
 
 class Program(NamedTuple):

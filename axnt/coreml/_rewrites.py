@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives, set_current_trace
 
-from axnt._keep import keep_p
+from axnt._tracing.keep import keep_p
 from axnt.coreml._scatter import COMBINERS, scatter
-from quax import _control_flow, _jax
-from quax._interpreter import BUILT_IN_RULES, Interpreter
+from axnt.quax import _control_flow, _jax
+from axnt.quax._interpreter import BUILT_IN_RULES, Interpreter
 
 
 def _arg_extreme(reduce: Any, x: Any, *, axes: Sequence[int], index_dtype: Any) -> Any:

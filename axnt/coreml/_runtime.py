@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from axnt._state import State
+from axnt._state.state import State
 from axnt.coreml._layout import Layout, Tensor
 from axnt.coreml._package import PathLike, read_layout
 from axnt.coreml._simulator import Simulator

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from axnt.coreml._tools import ct
-from quax import _jax
+from axnt.quax import _jax
 
 # isort: split
 from coremltools.converters.mil.mil import Builder as mb

@@ -1,0 +1,1 @@
+"""What axnt asks of Python: globals, call sites, wrappers and branch names."""

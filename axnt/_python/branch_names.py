@@ -1,0 +1,60 @@
+"""A branch's name: a format string over the arguments of a call."""
+
+import inspect
+import re
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from axnt.quax import _jax
+
+_jax.hide_from_tracebacks(__file__)
+
+_FORMATTER = string.Formatter()
+
+
+def fields_of(template: str) -> list[str]:
+    """What each pair of braces names, also within a format specification, as in `{i:0{width}}`."""
+    return [
+        each
+        for _, field, specification, _ in _FORMATTER.parse(template)
+        if field is not None
+        for each in (field, *fields_of(specification or ""))
+    ]
+
+
+class BranchName:
+    def __init__(self, template: str, signature: inspect.Signature) -> None:
+        self.template, self.signature, self.fields = template, signature, fields_of(template)
+        self.names = {re.split(r"[.\[]", field)[0] for field in self.fields}
+        for name in sorted(self.names - signature.parameters.keys()):
+            raise ValueError(
+                f"Branch {template!r} uses {name!r}, which is not among the parameters "
+                f"{signature}. Name a parameter, or double the braces to keep them."
+            )
+        parameters = signature.parameters.values()
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        arguments = dict(zip(self.positional, args))
+        if not self.names <= arguments.keys():  # Binding costs more than the rest of the call.
+            bound = self.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = bound.arguments
+        for field in self.fields:
+            self._check(_FORMATTER.get_field(field, (), arguments)[0])
+        return self.template.format_map(arguments)
+
+    def _check(self, value: Any) -> None:
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"Branch {self.template!r} is named after a traced value. Pass a Python int or "
+                "string, and keep it static. To scan over layers, stack their states instead."
+            )
+        if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+            raise TypeError(
+                f"Branch {self.template!r} would be named after the address of {value!r}, which "
+                'changes from run to run. Use an attribute, as in "{self.name}".'
+            )

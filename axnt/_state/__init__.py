@@ -1,0 +1,1 @@
+"""What state is: `State`, its slots, packing and saving."""

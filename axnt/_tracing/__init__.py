@@ -1,0 +1,1 @@
+"""How state travels from a block to its boundary, through JAX's transforms."""

@@ -1,0 +1,24 @@
+"""`keep(*old, new) -> new` stops `jit` from dropping the input of a state that is only written."""
+
+from typing import Any
+
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from axnt.quax._interpreter import BUILT_IN_RULES
+
+keep_p = Primitive("keep_state")
+keep = keep_p.bind
+
+
+def _last(*args: Any) -> Any:
+    return args[-1]
+
+
+keep_p.def_impl(_last)
+keep_p.def_abstract_eval(_last)
+mlir.register_lowering(keep_p, lambda context, *args: args[-1:], cacheable=False)
+ad.primitive_jvps[keep_p] = lambda primals, tangents: (keep(*primals), tangents[-1])
+ad.primitive_transposes[keep_p] = lambda cotangent, *args: [*[None] * (len(args) - 1), cotangent]
+batching.fancy_primitive_batchers[keep_p] = lambda axis, args, dims: (keep(*args), dims[-1])
+BUILT_IN_RULES[keep_p] = lambda trace, operands, params: operands[-1]
