@@ -8,6 +8,7 @@ nav:
   - quax: quax.md
   - hijax: hijax.md
   - Errors: errors.md
+  - Export errors: export-errors.md
   - Migrating: migrating.md
   - API: api.md
   - Performance: performance.md
