@@ -14,13 +14,13 @@ from axnt._accessors import Accessors, needs_positions
 from axnt._python.wrappers import bound_count, layers, signature_of, supports_descriptors
 from axnt._state.packing import PackedState, repack, unpack
 from axnt._state.state import State, as_state
+from axnt._tracing import jax_internals
 from axnt._tracing.scope import Scope, call_in
 from axnt._tracing.store import Store, holds_value
-from axnt.quax import _jax
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -107,7 +107,7 @@ class Boundary(Accessors, Generic[P, R]):
     def _run(self, given: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[State, Any]:
         state, (_, layout) = as_state(given), _flatten(given)
         has_values = holds_value((self.fn, *args, *kwargs.values()))
-        eager = _jax.is_eager(_jax.current_trace())
+        eager = jax_internals.is_eager(jax_internals.current_trace())
         # Eager operations are several times slower under any trace. So leave the interpreter out
         # once a call has shown that a state like this one is complete, and holds no Value.
         if eager and not has_values and layout in self._plain_states:

@@ -11,11 +11,11 @@ from axnt._implicit import state_parameter
 from axnt._python.wrappers import is_jitted
 from axnt._state.slots import Slot, default_state, struct_of
 from axnt._state.state import EMPTY, State, describe, entries_of, with_entries
+from axnt._tracing import jax_internals
 from axnt._tracing.store import PROBE, PROBE_KEY
-from axnt.quax import _jax
 from axnt.quax._staging import trace_flat
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -25,7 +25,7 @@ Keys = tuple[list[Slot], Any]
 _keys_of_jaxpr: weakref.WeakKeyDictionary[Any, Keys] = weakref.WeakKeyDictionary()
 
 
-def _keys_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> Keys:
+def _keys_from(jaxpr: jax_internals.Jaxpr, structure: Any, fn: Any) -> Keys:
     """Turns the state that a probed function returned into one slot for each key."""
     name = getattr(fn, "__name__", fn)
     result = structure.unflatten(jaxpr.out_avals)
@@ -36,7 +36,9 @@ def _keys_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> Keys:
             f"`(state, result)`, but it returned {describe(result)}."
         )
     count = len(jax.tree.leaves(state))
-    defaults, needed = _jax.keep_outputs(jaxpr, [i < count for i in range(len(jaxpr.out_avals))])
+    defaults, needed = jax_internals.keep_outputs(
+        jaxpr, [i < count for i in range(len(jaxpr.out_avals))]
+    )
     if any(needed):
         raise TypeError(
             f"`{name}` changes the state outside its `@implicit` boundary, so the initial state "
@@ -44,7 +46,7 @@ def _keys_from(jaxpr: _jax.Jaxpr, structure: Any, fn: Any) -> Keys:
         )
 
     def source() -> Sequence[Any]:
-        return _jax.evaluate(defaults, ())
+        return jax_internals.evaluate(defaults, ())
 
     slots, start = [], 0
     for path, value in entries_of(state):

@@ -18,13 +18,13 @@ from axnt._python.sites import Site, call_site, definition
 from axnt._python.wrappers import is_jitted, layers, supports_descriptors
 from axnt._state.slots import Slot
 from axnt._state.state import Path, State
+from axnt._tracing import jax_internals
 from axnt._tracing.scope import ChildScope, call_in, scope_for
 from axnt._tracing.store import PROBE, holds_value
-from axnt.quax import _jax
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 _NO_STATE = jax.tree.structure(None)
 
@@ -44,7 +44,7 @@ def _run_inline(
 def _run_wrapped(fn: Any, branch: Path, call_with: Any, site: Site) -> Any:
     """Runs a child under `jit`, `vmap` or another wrapper, which needs a real state."""
     slots, outline = probe(fn, *call_with(PROBE))
-    slots, scope = [slot.under(branch) for slot in slots], scope_for(_jax.current_trace())
+    slots, scope = [slot.under(branch) for slot in slots], scope_for(jax_internals.current_trace())
     args, kwargs = call_with(outline.unflatten(map(Slot.unflatten, slots, scope.read(slots, site))))
     state, result = fn(*args, **kwargs)
     try:
@@ -70,14 +70,14 @@ def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
     name = BranchName(template, step_signature(fn)) if template and fields_of(template) else None
     fixed = () if template is None or name else (template.format(),)
     expected, callee = state_parameter(fn), definition(layers(fn)[-1])
-    donates = any(is_jitted(layer) and _jax.donates(layer) for layer in layers(fn))
+    donates = any(is_jitted(layer) and jax_internals.donates(layer) for layer in layers(fn))
 
     @functools.wraps(fn)
     def child(*args: Any, **kwargs: Any) -> Any:
         place = _state_place(args, kwargs, expected)
         if place is None:
             return fn(*args, **kwargs)
-        site, trace = call_site(sys._getframe(1), callee), _jax.current_trace()
+        site, trace = call_site(sys._getframe(1), callee), jax_internals.current_trace()
         branch = fixed if name is None else (name(args, kwargs),)
         has_values = holds_value((*args, *kwargs.values()))
         if has_values and isinstance(trace, Interpreter):

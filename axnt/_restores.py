@@ -16,13 +16,12 @@ from axnt._python.globals import MISSING, variable_for
 from axnt._python.sites import Site, call_site, definition
 from axnt._python.wrappers import is_transform, layers, signature_of, supports_descriptors
 from axnt._state.slots import Leaves, Slot, overflows, struct_of
-from axnt._tracing import carrying, custom_derivatives
+from axnt._tracing import carrying, custom_derivatives, jax_internals
 from axnt._tracing.scope import Update, scope_for
-from axnt.quax import _jax
 from axnt.quax._staging import trace_flat
 from axnt.quax._value import ARRAY_LIKE
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 carrying.install()
 custom_derivatives.install()
 
@@ -86,7 +85,7 @@ class Initialiser:
 
         jaxpr, result = trace_flat(make, jax.tree.structure(()), ())
         template = result.unflatten(map(struct_of, jaxpr.out_avals))
-        return Slot.declare((self.key,), template, lambda: _jax.evaluate(jaxpr, ()))
+        return Slot.declare((self.key,), template, lambda: jax_internals.evaluate(jaxpr, ()))
 
 
 def _declare(key: str, default: Any) -> Slot | Initialiser:
@@ -138,7 +137,7 @@ def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
         if leaf is old[i]:
             continue
         written = leaves
-        if isinstance(leaf, jax.core.Tracer) and not _jax.is_live(leaf):
+        if isinstance(leaf, jax.core.Tracer) and not jax_internals.is_live(leaf):
             raise RuntimeError(
                 f"State {slot} was assigned inside a JAX transform, in the call "
                 f"at {site}. Return the new value from the transformed function "
@@ -156,7 +155,7 @@ def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> C
 
     @functools.wraps(fn)
     def block(*args: Any, **kwargs: Any) -> Any:
-        caller, trace, slots = sys._getframe(1), _jax.current_trace(), declarations
+        caller, trace, slots = sys._getframe(1), jax_internals.current_trace(), declarations
         if has_initialisers:
             slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
         site, scope = call_site(caller, callee), scope_for(trace)

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from axnt.quax import _jax
+from axnt._tracing import jax_internals
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 _FORMATTER = string.Formatter()
 

@@ -16,10 +16,10 @@ from typing import Any
 import jax
 
 from axnt._python.sites import is_library
+from axnt._tracing import jax_internals
 from axnt._tracing.scope import CARRYING_TRANSFORMS
-from axnt.quax import _jax
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 MISSING: Any = object()
 
@@ -46,7 +46,7 @@ class Binding(str):
             return self is other
         if variable.active.get(threading.get_ident(), variable.outside) is not self:
             return False
-        if self.frame is not None and _jax.current_trace() is not self.trace:
+        if self.frame is not None and jax_internals.current_trace() is not self.trace:
             _check_use(self, sys._getframe(1))
         return True
 
@@ -108,8 +108,10 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 def _check_use(binding: Binding, user: FrameType) -> None:
     """Refuses a use of the global inside a function that JAX traces once and then replays."""
-    inner = set(_jax.enclosing(_jax.current_trace())) - set(_jax.enclosing(binding.trace))
-    transforms = {staged[0] for staged in map(_jax.staged_for, inner) if staged}
+    inner = set(jax_internals.enclosing(jax_internals.current_trace())) - set(
+        jax_internals.enclosing(binding.trace)
+    )
+    transforms = {staged[0] for staged in map(jax_internals.staged_for, inner) if staged}
     if not transforms or user.f_globals is not binding.variable.namespace:
         return
     name, code = binding.variable.name, user.f_code
@@ -163,7 +165,7 @@ def _reused_function(user: FrameType, block: FrameType | None) -> CodeType | Non
     staging = False
     for code in reversed(stack):
         if is_library(code):
-            staging = staging or _jax.builds_jaxpr(code)
+            staging = staging or jax_internals.builds_jaxpr(code)
             continue
         if staging and code not in defined_here:
             return code

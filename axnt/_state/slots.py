@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from axnt._state.state import EMPTY, Path, State, describe, show_path, with_entries
-from axnt.quax import _jax
+from axnt._tracing import jax_internals
 from axnt.quax._value import ARRAY_LIKE, is_value
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 # Computes the arrays of one or more defaults. One source may serve many slots.
 Source = Callable[[], Sequence[Any]]
@@ -122,7 +122,7 @@ class Slot:
 
     def fits(self, value: Any) -> bool:
         """Whether `value` is an array of just the declared type, as nearly all are."""
-        if not isinstance(value, _jax.ARRAY_CLASSES):
+        if not isinstance(value, jax_internals.ARRAY_CLASSES):
             return False
         aval: Any = value.aval
         return (aval.shape, aval.dtype) == self.array_type and not aval.weak_type

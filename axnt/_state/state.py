@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jax
 
-from axnt.quax import _jax
+from axnt._tracing import jax_internals
 
 Path = tuple[str, ...]
 
@@ -121,7 +121,7 @@ def _make_class(fields: tuple[str, ...]) -> type[State]:
         "_positions": {key: i for i, key in enumerate(fields)},
     }
     cls = type("State", (State,), namespace)
-    _jax.serialise_family(
+    jax_internals.serialise_family(
         "axnt.State", cls, fields, lambda keys, values: State(dict(zip(keys, values)))
     )
     return cls

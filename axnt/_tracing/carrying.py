@@ -14,21 +14,24 @@ from jax.extend.core import Primitive, primitives, set_current_trace
 from axnt._python.globals import check_not_mutated
 from axnt._state.slots import Leaves, Slot, shared
 from axnt._state.state import Path
+from axnt._tracing import jax_internals
 from axnt._tracing.scope import STATE_EFFECT, Restore, Scope, call_in, commit_p, read_p, scope_for
-from axnt.quax import _control_flow, _jax
+from axnt.quax import _control_flow
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 Carried = dict[Path, Leaves]
 
 
-def _run(jaxpr: _jax.Jaxpr, operands: Sequence[Any], carried: Carried) -> tuple[list[Any], Carried]:
+def _run(
+    jaxpr: jax_internals.Jaxpr, operands: Sequence[Any], carried: Carried
+) -> tuple[list[Any], Carried]:
     scope = Scope(lambda slots, _: [carried[slot.path] for slot in slots])
-    results = call_in(scope, _jax.evaluate, (jaxpr, operands), {})
+    results = call_in(scope, jax_internals.evaluate, (jaxpr, operands), {})
     return results, carried | {slot.path: new for slot, _, new in scope.updates if new is not None}
 
 
-def _restores_in(jaxpr: _jax.Jaxpr) -> Iterator[Restore]:
+def _restores_in(jaxpr: jax_internals.Jaxpr) -> Iterator[Restore]:
     # Inner control flow has been through `_carry` already, so nothing hides below this level.
     for eqn in jaxpr.eqns:
         if eqn.primitive is commit_p:
@@ -71,4 +74,4 @@ def _carry(
 def install() -> None:
     """Control flow without state passes through untouched."""
     for primitive in _control_flow.PRIMITIVES:
-        _jax.intercept_bind(primitive, functools.partial(_carry, primitive))
+        jax_internals.intercept_bind(primitive, functools.partial(_carry, primitive))

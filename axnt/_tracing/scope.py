@@ -15,9 +15,9 @@ from jax.interpreters import ad, batching
 from axnt._python.sites import Site
 from axnt._state.slots import Leaves, Slot
 from axnt._state.state import Path
-from axnt.quax import _jax
+from axnt._tracing import jax_internals
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 
 # One finished use of a key. The leaves are None if it was only read.
@@ -53,7 +53,7 @@ class Scope:
         self.claimed: dict[str, Site] = {}
         self.updates: list[Update] = []
         self.slots: list[Slot] = []  # The updates without their values, to outlive the call.
-        self.trace = _jax.current_trace()
+        self.trace = jax_internals.current_trace()
 
     def check_unclaimed(self, slots: Sequence[Slot], site: Site) -> None:
         for slot in slots:
@@ -142,7 +142,9 @@ class _Relay:
         if not slots:
             return []
         if scope is None:
-            _missing_boundary(slots[0], site, _jax.staged_for(_jax.current_trace()))
+            _missing_boundary(
+                slots[0], site, jax_internals.staged_for(jax_internals.current_trace())
+            )
         if jax.sharding.get_abstract_mesh().empty:
             avals = [jax.core.ShapedArray(*types) for slot in slots for types in slot.types]
         else:
@@ -205,7 +207,7 @@ class _StateEffect(Effect):
 
 
 STATE_EFFECT = _StateEffect()
-_jax.allow_in_control_flow(_StateEffect)
+jax_internals.allow_in_control_flow(_StateEffect)
 
 # JAX's names for the traces that end in a primitive which `_carrying` handles.
 CARRYING_TRANSFORMS = frozenset(
@@ -229,14 +231,14 @@ def _state_primitive(
             _current.arrived = True
             with set_current_trace(trace):
                 return deliver(scope, args, **params)
-        staged = _jax.staged_for(trace)
-        if _jax.is_eager(trace) or (staged and staged[0] not in CARRYING_TRANSFORMS):
+        staged = jax_internals.staged_for(trace)
+        if jax_internals.is_eager(trace) or (staged and staged[0] not in CARRYING_TRANSFORMS):
             slot, site = first(**params)[:2]
             _missing_boundary(slot, site, staged)
         _current.arrived = staged is not None
         return None
 
-    _jax.intercept_bind(primitive, route)
+    jax_internals.intercept_bind(primitive, route)
     return primitive
 
 

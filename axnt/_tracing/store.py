@@ -13,13 +13,13 @@ from axnt._python.globals import MISSING
 from axnt._python.sites import Site
 from axnt._state.slots import Leaves, Slot, Source
 from axnt._state.state import EMPTY, Path, State, as_state, with_entries
+from axnt._tracing import jax_internals
 from axnt._tracing.keep import keep
 from axnt._tracing.scope import Update
-from axnt.quax import _jax
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
 
-_jax.hide_from_tracebacks(__file__)
+jax_internals.hide_from_tracebacks(__file__)
 
 # A boundary that finds this key in its state returns the defaults, and not the updated values.
 # The key has no leaves, so it passes through `jit` and `vmap` and is part of their cache keys.
@@ -27,7 +27,7 @@ PROBE_KEY = "<probe>"
 PROBE = State({PROBE_KEY: None})
 
 
-_NEVER_VALUES = (*_jax.ARRAY_CLASSES, int, float, types.FunctionType, types.EllipsisType)
+_NEVER_VALUES = (*jax_internals.ARRAY_CLASSES, int, float, types.FunctionType, types.EllipsisType)
 
 
 def holds_value(arguments: Sequence[Any]) -> bool:
@@ -91,7 +91,7 @@ class Store:
                     "reached. Call the step under `jax.jit`, or restore that key in every call."
                 )
             # An outer interpreter shows its Values as plain arrays, and checks them itself.
-            outer = _jax.enclosing(_jax.current_trace())
+            outer = jax_internals.enclosing(jax_internals.current_trace())
             is_disguised = not is_value(x) and any(isinstance(t, Interpreter) for t in outer)
             if is_value(declared) and not is_disguised and not _alike(x, declared):
                 advice = "Give a Value of the declared structure."
@@ -111,7 +111,7 @@ class Store:
             return [(slot, site, None) for slot, site, _ in updates]
         if trace.tag.has_values:
             updates = [(s, at, new and self._unbox(trace, s, at, new)) for s, at, new in updates]
-        return updates if _jax.is_eager(trace.parent_trace) else self._keep_inputs(updates)
+        return updates if jax_internals.is_eager(trace.parent_trace) else self._keep_inputs(updates)
 
     def _unbox(self, trace: Interpreter, slot: Slot, site: Site, written: Leaves) -> Leaves:
         """A Value must be written as the Value that it was: with the same units, for example."""

@@ -16,9 +16,9 @@ from axnt._python.wrappers import is_jitted, layers
 from axnt._state.packing import unpack
 from axnt._state.slots import struct_of
 from axnt._state.state import EMPTY, State, with_entries
+from axnt._tracing import jax_internals as _jax
 from axnt._tracing.store import Store
 from axnt.coreml._limits import check_tensor
-from axnt.quax import _jax
 
 
 def _is_input(leaf: Any) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives, set_current_trace
 
+from axnt._tracing import jax_internals as _jax
 from axnt._tracing.keep import keep_p
 from axnt.coreml._scatter import COMBINERS, scatter
-from axnt.quax import _control_flow, _jax
+from axnt.quax import _control_flow
 from axnt.quax._interpreter import BUILT_IN_RULES, Interpreter
 
 
