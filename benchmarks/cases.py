@@ -12,6 +12,7 @@ import tempfile
 import jax
 import jax.numpy as jnp
 import numpy as np
+import quax_cases
 from jax import lax
 
 X = jnp.float32(0.5)
@@ -262,59 +263,6 @@ def gpt2_case():
     return {"hand": hand, "axnt": ours}
 
 
-def quax_case(build):
-    return {"peer:published quax": build, "axnt": build}
-
-
-def unitful_add(wrap):
-    import quax
-    from quax.examples.unitful import Unitful, meters
-
-    add, length = wrap(quax.quaxify(jnp.add)), Unitful(jnp.ones(4), meters)
-    return lambda: add(length, length).array
-
-
-def lora_case(activation):
-    def tracing(network, weights):
-        return lambda: (
-            jax.make_jaxpr(lambda *a: network(*a))(weights, jnp.ones(8)).out_avals[0].size
-        )
-
-    def network(weights, x, product=jnp.matmul):
-        return functools.reduce(lambda x, w: activation(product(w, x)), weights, x)
-
-    def quaxified():
-        import quax
-        from quax.examples.lora import LoraArray
-
-        weight = LoraArray(jnp.eye(8), rank=2, key=jax.random.key(0))
-        return tracing(quax.quaxify(network), [weight] * 16)
-
-    def factored(w, x):
-        return lax.stop_gradient(w[0]) @ x + w[1] @ (w[2] @ x)
-
-    weights = [(jnp.eye(8), jnp.ones((8, 2)), jnp.ones((2, 8)))] * 16
-    by_hand = functools.partial(network, product=factored)
-    return {**quax_case(quaxified), "hand": lambda: tracing(by_hand, weights)}
-
-
-def loraify_case():
-    import equinox as eqx
-
-    def tracing(network):
-        return lambda: jax.make_jaxpr(lambda x: network(x))(jnp.ones(8)).out_avals[0].size
-
-    def quaxified():
-        import quax
-        from quax.examples.lora import loraify
-
-        return tracing(quax.quaxify(loraify(model, rank=2, key=key)))
-
-    key = jax.random.key(0)
-    model = eqx.nn.MLP(8, 8, 8, 15, key=key)
-    return {**quax_case(quaxified), "without LoRA": lambda: tracing(model)}
-
-
 def interface_case(n):
     """The calls that users make around a step. Each stands beside the plain work it includes."""
 
@@ -390,11 +338,7 @@ CASES = {
     **{f"Trace, {n} branches": functools.partial(trace_branches_case, n) for n in (10, 100)},
     "Trace, one jitted child for 100 layers": lambda: trace_branches_case(100, jax.jit),
     **{f"Trace, depth {n}": functools.partial(trace_depth_case, n) for n in (5, 20, 50)},
-    "Eager quaxify(jnp.add)": lambda: quax_case(lambda: unitful_add(lambda f: f)),
-    "jit(quaxify(jnp.add))": lambda: quax_case(lambda: unitful_add(jax.jit)),
-    "Trace, 16-layer LoRA MLP, tanh": lambda: lora_case(jnp.tanh),
-    "Trace, 16-layer LoRA MLP, relu": lambda: lora_case(jax.nn.relu),
-    "Trace, 16-layer `loraify(eqx.nn.MLP)`": loraify_case,
+    **quax_cases.CASES,
     **{f"Around a step, {n} leaves": functools.partial(interface_case, n) for n in (16, 1000)},
     "Audio model, one frame": simulator_case,
 }
