@@ -1,11 +1,11 @@
-"""Makes `import quax` give the objects of `axnt.quax`."""
+"""Makes `import quax` give `axnt.quax`.
 
-import importlib
-import pkgutil
+The wheel ships this file as `quax.py`, which shares no path with the package `quax/` from PyPI, and
+which that package outranks. The stubs beside this file are for type checkers.
+"""
+
 import sys
 
 import axnt.quax
 
-for _found in pkgutil.walk_packages(axnt.quax.__path__, "axnt.quax."):
-    sys.modules[_found.name.removeprefix("axnt.")] = importlib.import_module(_found.name)
 sys.modules[__name__] = axnt.quax

@@ -14,7 +14,7 @@ from axnt.quax._staging import stage, trace_flat
 from axnt.quax._value import aval_of, is_value, plain
 
 if TYPE_CHECKING:
-    from quax._interpreter import Interpreter
+    from axnt.quax._interpreter import Interpreter
 
 _jax.hide_from_tracebacks(__file__)
 

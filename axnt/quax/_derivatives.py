@@ -22,7 +22,7 @@ from axnt.quax._linearity import check_linear, inexact_leaves, is_linear
 from axnt.quax._value import Value, aval_of, is_value, plain
 
 if TYPE_CHECKING:
-    from quax._interpreter import Interpreter
+    from axnt.quax._interpreter import Interpreter
 
 _jax.hide_from_tracebacks(__file__)
 

@@ -49,7 +49,7 @@ def check_linear(value: Value) -> None:
 @functools.lru_cache(256)
 def _doubles(structure: Any, avals: tuple[Any, ...], rules_version: int) -> bool:
     """False if the type's own rules double it in another way than by doubling its leaves."""
-    from quax._interpreter import Interpreter  # It imports this module.
+    from axnt.quax._interpreter import Interpreter  # It imports this module.
 
     for double in (lambda x: [x + x], lambda x: [2 * x]):
         # A type without this rule leaves nothing to compare.

@@ -78,7 +78,7 @@ class QuantityType(HiType):
 
 
 def _operations() -> Any:
-    from quax.examples.hijax import _operations  # It imports this module.
+    from axnt.quax.examples.hijax import _operations  # It imports this module.
 
     return _operations
 

@@ -1,0 +1,2 @@
+from axnt.quax import *
+from axnt.quax import __version__ as __version__

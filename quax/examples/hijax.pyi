@@ -1,0 +1,1 @@
+from axnt.quax.examples.hijax import *
