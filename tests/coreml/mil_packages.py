@@ -19,29 +19,28 @@ def state_spec(*shape):
     return mb.StateTensorSpec(shape, types.fp16)
 
 
-def save(program, path, pipeline, precision=ct.precision.FLOAT32, **options):
+def save(program, path, pipeline, precision=ct.precision.FLOAT32, target=ct.target.iOS18):
     with quiet():
         ct.convert(
             program,
             source="milinternal",
-            minimum_deployment_target=ct.target.iOS18,
+            minimum_deployment_target=target,
             compute_precision=precision,
             pass_pipeline=pipeline,
             skip_model_load=True,
-            **options,
         ).save(str(path))
     return path
 
 
-def save_mil(path, build, **specs):
+def save_mil(path, build, target=ct.target.iOS18, **specs):
     """Saves `build(**inputs)`, a dict of named outputs, with no pass that would replace an op."""
     with quiet():
-        with mil.Function(specs, opset_version=ct.target.iOS18) as function:
+        with mil.Function(specs, opset_version=target) as function:
             outputs = build(**function.inputs)
             function.set_outputs([mb.identity(x=v, name=name) for name, v in outputs.items()])
         program = mil.Program()
         program.add_function("main", function)
-    return save(program, path, ct.PassPipeline.EMPTY)
+    return save(program, path, ct.PassPipeline.EMPTY, target=target)
 
 
 def save_jax(path, function, *arguments, precision=ct.precision.FLOAT32):

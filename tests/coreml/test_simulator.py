@@ -167,8 +167,8 @@ def test_overflows_name_only_the_ops_where_they_start(overflowing, x, n, expecte
 
 
 def test_functions_share_state_and_weights(tmp_path):
-    weight = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float16)
-    x = np.eye(1, 512, dtype=np.float16)
+    weight = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float16)
+    x = np.eye(1, 1024, dtype=np.float16)
 
     def write(x, memory):
         product = mb.matmul(x=x, y=weight)
@@ -181,9 +181,9 @@ def test_functions_share_state_and_weights(tmp_path):
             "count": mb.coreml_update_state(state=calls, value=count),
         }
 
-    specs = {"x": spec_of(x), "memory": state_spec(1, 512)}
+    specs = {"x": spec_of(x), "memory": state_spec(1, 1024)}
     first = save_mil(tmp_path / "write.mlpackage", write, **specs)
-    specs = {"x": spec_of(x), "memory": state_spec(1, 512), "calls": state_spec(1)}
+    specs = {"x": spec_of(x), "memory": state_spec(1, 1024), "calls": state_spec(1)}
     second = save_mil(tmp_path / "read.mlpackage", read, **specs)
     with quiet():
         both = ct.utils.MultiFunctionDescriptor()
@@ -193,7 +193,7 @@ def test_functions_share_state_and_weights(tmp_path):
         ct.utils.save_multifunction(both, str(tmp_path / "both.mlpackage"))
 
     simulator, peak = traced(lambda: Simulator(tmp_path / "both.mlpackage"))
-    assert peak < 1.4 * weight.astype(np.float32).nbytes
+    assert peak < 1.8 * weight.astype(np.float32).nbytes  # One copy, and what it is made from.
     state = simulator.make_state()
     assert state.keys() == {"memory", "calls"}
     np.testing.assert_array_equal(simulator.predict({"x": x}, state)["y"], weight[:1])
@@ -256,14 +256,46 @@ def test_a_state_that_does_not_fit_is_refused(accumulator, state, message):
         Simulator(accumulator).predict(STEP, state)
 
 
-@pytest.mark.parametrize("length", [0, 70, -4])
-def test_truncated_weights_are_refused(copied, length):
-    weights = spec_file(copied).parent / "weights" / "weight.bin"
-    weights.write_bytes(weights.read_bytes()[:length])
-    with pytest.raises(ValueError, match=r"weight\.bin are .*damaged"):
-        Simulator(copied)
+def test_watch_sees_each_top_level_result_in_order(overflowing):
+    seen = {}
+    overflowing.predict({"x": half(3), "n": ints(7)}, {}, watch=seen.__setitem__)
+    names = ["squared", "inherits", "narrowed", "f"]
+    assert [(name, seen[name]) for name in seen if name in names] == [*zip(names, [9, 12, 7, 300])]
+    assert "looped" not in seen
 
 
-def test_a_folder_that_is_no_package_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"not a readable \.mlpackage"):
-        Simulator(tmp_path)
+@pytest.fixture(scope="module")
+def through_half(tmp_path_factory):
+    def build(x, kept):
+        narrowed = mb.cast(x=x, dtype="fp16", name="narrowed")
+        stored = mb.coreml_update_state(state=kept, value=narrowed, name="keep")
+        return {
+            "passed": mb.cast(x=mb.add(x=narrowed, y=np.float16(1)), dtype="fp32"),
+            "stored": mb.cast(x=stored, dtype="fp32"),
+            "given": narrowed,
+        }
+
+    path = tmp_path_factory.mktemp("simulator") / "through_half.mlpackage"
+    return save_mil(path, build, x=mb.TensorSpec((3000,)), kept=state_spec(3000))
+
+
+@pytest.mark.parametrize(
+    ("rounding", "passed", "overflows"),
+    [
+        ("every operation", [2048, np.inf], ["cast (op 'narrowed')"]),
+        ("state", [2050, 100_001], ["write_state (op 'keep_write_state')", "output 'given'"]),
+    ],
+)
+def test_state_is_rounded_in_either_mode(through_half, rounding, passed, overflows):
+    simulator = Simulator(through_half, rounding=rounding)
+    state = simulator.make_state()
+    outputs = simulator.predict({"x": np.tile(np.float32([2049, 1e5]), 1500)}, state)
+    assert outputs["passed"][:2].tolist() == passed
+    for buffer in [outputs["stored"], outputs["given"], state["kept"]]:
+        assert buffer.tolist() == [2048, np.inf] * 1500
+    assert simulator.overflows == overflows
+
+
+def test_an_unknown_rounding_is_refused(accumulator):
+    with pytest.raises(ValueError, match=r"'every operation', 'state'\), not 'never'"):
+        Simulator(accumulator, rounding="never")

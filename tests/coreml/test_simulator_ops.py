@@ -1,6 +1,8 @@
 """Each simulated op, in a saved package, against JAX or an example in MIL's documentation."""
 
 import functools
+import math
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ pytest.importorskip("axnt.coreml._tools", exc_type=ModuleNotFoundError)
 from coreml.mil_packages import mb, op_types, save_mil, spec_of, state_spec
 
 from axnt.coreml._simulator import Simulator
-from axnt.coreml._simulator.ops import EXACT, OPS
+from axnt.coreml._simulator.ops import EXACT, OPS, compressed
 
 rng = np.random.default_rng(0)
 
@@ -534,7 +536,27 @@ def test_control_flow_and_state(control):
         assert outputs["after"] == state["total"] == total
 
 
+def test_int32_wraps_and_divides_exactly(tmp_path):
+    def build(x, y):
+        return {op: getattr(mb, op)(x=x, y=y) for op in ["add", "sub", "mul", "floor_div", "mod"]}
+
+    edges = ints([2**31 - 1, -(2**31), 2**24 + 1, -1, 1, 3, -7, 65537, 0x1BD11BDA])
+    x, y = (grid.ravel() for grid in np.meshgrid(edges, edges))
+    path = save_mil(tmp_path / "m.mlpackage", build, x=spec_of(x), y=spec_of(y))
+    pairs = list(zip(x.tolist(), y.tolist()))
+    for name, actual in Simulator(path).predict({"x": x, "y": y}, {}).items():
+        exact = [getattr(operator, name.replace("_", ""))(a, b) for a, b in pairs]
+        assert actual.tolist() == [(value + 2**31) % 2**32 - 2**31 for value in exact], name
+
+
+def test_exact_gelu_is_accurate_in_both_tails():
+    x = np.linspace(-9, 30, 4001, dtype=np.float32)
+    expected = [value * math.erfc(-value / 2**0.5) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(OPS["gelu"](x), expected, rtol=2e-5)
+    np.testing.assert_allclose(OPS["gelu"](x)[x > -1], np.array(expected)[x > -1], rtol=6e-7)
+
+
 def test_every_op_has_a_case(control):
     structural = {"cond", "while_loop", "read_state", "write_state"}
     assert structural <= op_types(control)
-    assert {op for op, _, _ in CASES.values()} | structural == OPS.keys()
+    assert {op for op, _, _ in CASES.values()} | structural | compressed.OPS.keys() == OPS.keys()

@@ -1,7 +1,7 @@
 """Runs a saved ML Program with NumPy, for machines that have no Core ML.
 
-`package` reads the files, `plan` turns each function into a list of steps, `run` executes them,
-and `ops` says what each MIL op computes.
+`package` reads the files, `constants` expands the weights, `plan` turns each function into a list
+of steps, `run` executes them, and `ops` says what each MIL op computes. `half` is its float16.
 """
 
 from axnt.coreml._simulator.plan import UnsupportedOps

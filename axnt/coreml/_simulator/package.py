@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from axnt.coreml._simulator.half import HALF, SINGLE, widen
+from axnt.coreml._simulator.ops.compressed import unpack
 from axnt.coreml._tools import ct
 
-HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)
-
 _MIL = ct.proto.MIL_pb2
+# Integers that are stored several to a byte, by their bits. Arrays give each a byte of its own.
+_PACKED = {_MIL.UINT1: 1, _MIL.UINT2: 2, _MIL.UINT3: 3, _MIL.UINT4: 4, _MIL.INT4: 4, _MIL.UINT6: 6}
 _DTYPES: dict[int, np.dtype] = {
+    **dict.fromkeys(_PACKED, np.dtype(np.uint8)),
+    _MIL.INT4: np.dtype(np.int8),
     _MIL.BOOL: np.dtype(bool),
     _MIL.STRING: np.dtype(str),
     _MIL.FLOAT16: HALF,
@@ -66,53 +70,46 @@ class Package:
             entry = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]
             model = Path(path, "Data", entry["path"])
             spec.ParseFromString(model.read_bytes())
-        except (OSError, ValueError, KeyError, DecodeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, DecodeError) as error:
             raise ValueError(f"{path} is not a readable .mlpackage: {error}") from error
-        if not spec.HasField("mlProgram"):
+        if not spec.mlProgram.functions:
             raise ValueError(f"{path} holds no ML Program, and only those can be simulated.")
         self.functions: dict[str, Any] = dict(sorted(spec.mlProgram.functions.items()))
         self.default_function: str = spec.description.defaultFunctionName or "main"
         self._folder = model.parent
-        self._files: dict[str, np.ndarray] = {}
-        self._weights: dict[tuple[str, int], np.ndarray] = {}
 
-    def constant(self, value: Any) -> np.ndarray | None:
-        """A read-only array, with float16 widened. `None` if NumPy cannot hold its type."""
+    def read(self, value: Any) -> np.ndarray:
+        """A stored constant, with float16 widened."""
         declared = tensor_type(value.type)
         if declared is None:
-            return None
-        shape = [size or 0 for size in declared.shape]
-        if value.HasField("blobFileValue"):
-            key = (value.blobFileValue.fileName, value.blobFileValue.offset)
-            if key not in self._weights:
-                data = self._blob(*key, math.prod(shape) * declared.dtype.itemsize)
-                self._weights[key] = _widen(data.view(declared.dtype))
-            return self._weights[key].reshape(shape)
+            raise ValueError("a constant has a type that is not simulated")
+        dtype, shape = declared.dtype, [size or 0 for size in declared.shape]
+        count, packed_bits = math.prod(shape), _PACKED.get(value.type.tensorType.dataType)
         tensor = value.immediateValue.tensor
         field = tensor.WhichOneof("value")
-        if field == "bytes":
-            flat = np.frombuffer(tensor.bytes.values, declared.dtype)
+        if value.HasField("blobFileValue"):
+            size = math.ceil(count * (packed_bits or 8 * dtype.itemsize) / 8)
+            data = self._blob(value.blobFileValue.fileName, value.blobFileValue.offset, size)
+        elif field == "bytes":
+            data = np.frombuffer(tensor.bytes.values, np.uint8)
         else:
-            flat = np.array(list(getattr(tensor, field).values) if field else [], declared.dtype)
-        return _widen(flat).reshape(shape)
+            listed = list(getattr(tensor, field).values) if field else []
+            return np.array(listed, SINGLE if dtype == HALF else dtype).reshape(shape)
+        if packed_bits:
+            return unpack(data, packed_bits, count, signed=dtype.kind == "i").reshape(shape)
+        return (widen(data.view(HALF)) if dtype == HALF else data.view(dtype)).reshape(shape)
 
     def _blob(self, name: str, offset: int, size: int) -> np.ndarray:
         path = self._folder / name.removeprefix("@model_path/")
         try:
-            if name not in self._files:
-                self._files[name] = np.asarray(np.memmap(path, np.uint8, mode="r"))
-            file = self._files[name]
-            sentinel, _, stored, start = _RECORD.unpack_from(file.data, offset)
-        except (OSError, ValueError, struct.error) as error:
-            raise ValueError(f"The weights in {path} are missing or damaged: {error}") from error
-        if sentinel != _SENTINEL or stored != size or start + size > file.size:
-            raise ValueError(f"The weights in {path} are damaged at byte {offset}.")
-        return file[start : start + size]
-
-
-def _widen(array: np.ndarray) -> np.ndarray:
-    # NumPy has no fast float16 arithmetic, and float32 holds every float16 exactly.
-    if array.dtype == HALF:
-        array = array.astype(SINGLE)
-    array.flags.writeable = False
-    return array
+            with path.open("rb") as file:
+                file.seek(offset)
+                sentinel, _, stored, start = _RECORD.unpack(file.read(_RECORD.size))
+                if sentinel != _SENTINEL or stored != size:
+                    raise ValueError(f"no record of {size} bytes starts at byte {offset}")
+                if start + size > path.stat().st_size:
+                    raise ValueError("the file ends early")
+                file.seek(start)
+                return np.fromfile(file, np.uint8, size)
+        except (OSError, ValueError, OverflowError, struct.error) as error:
+            raise ValueError(f"the weights in {path} are missing or damaged ({error})") from error

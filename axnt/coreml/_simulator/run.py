@@ -1,17 +1,23 @@
 """Executes planned steps, and holds each result to its declared type.
 
-A float16 tensor lives in a float32 array, every element of which is a float16 value.
+A float16 tensor lives in a float32 array. Unless only state is rounded, each of its elements is a
+float16 value.
 """
 
 import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 import numpy as np
 
+from axnt.coreml._simulator.half import HALF, SINGLE, narrow, rounded
 from axnt.coreml._simulator.ops.control import Cell
-from axnt.coreml._simulator.package import HALF, SINGLE, Package
-from axnt.coreml._simulator.plan import Block, Function, Variable, plan
+from axnt.coreml._simulator.package import Package
+from axnt.coreml._simulator.plan import Block, Function, Step, Variable, plan
+
+Rounding = Literal["every operation", "state"]
+Watch = Callable[[str, np.ndarray], object]
 
 
 class SimulationError(RuntimeError):
@@ -21,8 +27,14 @@ class SimulationError(RuntimeError):
 class Simulator:
     """A saved .mlpackage, run with NumPy by MIL's documented semantics.
 
-    Each op computes in float32 and its result is rounded to the declared dtype. Apple's runtime
-    may fuse ops or accumulate in float16, so the last bits on a device can differ.
+    Each op computes in float32. Apple's runtime may fuse ops, accumulate in float16 or keep more
+    precision than is declared, so the last bits on a device can differ.
+
+    Args:
+        path: The package.
+        rounding: Where a float16 value is rounded. A device may do either, or anything between.
+            With "state" it keeps float32's precision and range, through casts too, until it
+            reaches a real float16 buffer: a state, or an output. Inputs arrive in such buffers.
 
     Attributes:
         overflows: The ops that overflowed float16 in the latest `predict`, each once, in order.
@@ -37,9 +49,20 @@ class Simulator:
         >>> outputs = simulator.predict({"x": np.ones(3, np.float32)}, state)
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], rounding: Rounding = "every operation"
+    ) -> None:
+        if rounding not in get_args(Rounding):
+            raise ValueError(f"`rounding` is one of {get_args(Rounding)}, not {rounding!r}.")
+        self._round_results = rounding == "every operation"
         package = Package(path)
-        self._functions = plan(package)
+        try:
+            with np.errstate(all="ignore"):
+                self._functions = plan(package, self._round_results)
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: its program never defines {error}.") from error
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+            raise ValueError(f"{path} is damaged: {error}.") from error
         self._default = package.default_function
         self.overflows: list[str] = []
 
@@ -61,10 +84,15 @@ class Simulator:
         inputs: dict[str, np.ndarray],
         state: dict[str, np.ndarray],
         function: str | None = None,
+        watch: Watch | None = None,
     ) -> dict[str, np.ndarray]:
         """Runs one function, by default the package's own, and returns its outputs by name.
 
         The entries of `state` that it writes are replaced, once the whole call has succeeded.
+
+        `watch(name, array)` is called with each result of each op, as it is computed. That leaves
+        out constants, and the ops inside a loop or a branch. A float16 result comes as float32,
+        and no array may be written to.
 
         Raises:
             SimulationError: Naming the op that failed, such as one with an index out of range.
@@ -72,7 +100,7 @@ class Simulator:
         name = self._default if function is None else function
         if name not in self._functions:
             raise ValueError(f"The package has no function {name!r}, only {[*self._functions]}.")
-        call = _Call(self._functions[name])
+        call = _Call(self._functions[name], self._round_results, watch)
         self.overflows = call.overflows
         # The processor's overflow flag is free, where a scan of every result is not.
         with np.errstate(all="ignore", over="call", call=call.flag):
@@ -82,8 +110,8 @@ class Simulator:
 class _Call:
     """The values of one call of a function."""
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, round_results: bool, watch: Watch | None) -> None:
+        self.function, self.round_results, self.watch = function, round_results, watch
         self.values = function.slots.copy()
         self.overflows: list[str] = []
         self.flagged = False
@@ -103,13 +131,19 @@ class _Call:
 
         body = self.function.body
         outputs = {
-            variable.name: np.array(value, variable.type.dtype, order="C")
+            variable.name: self.release(f"output {variable.name!r}", variable, value)
             for variable, value in zip(body.outputs, self.block(body))
         }
         for name, _, declared in self.function.states:
             if cells[name].written:
-                state[name] = np.array(cells[name].value, declared.dtype, order="C")
+                state[name] = _copy_as(cells[name].value, declared.dtype)
         return outputs
+
+    def release(self, label: str, variable: Variable, value: np.ndarray) -> np.ndarray:
+        if variable.type.dtype == HALF and not self.round_results:
+            self.flagged = False
+            value = self.round_to_half(value, label)
+        return _copy_as(value, variable.type.dtype)
 
     def admit(self, kind: str, variable: Variable, given: dict[str, np.ndarray]) -> np.ndarray:
         label = f"{kind} {variable.name!r}"
@@ -134,33 +168,50 @@ class _Call:
             self.flagged = False
             try:
                 results = step.compute(**operands)
-            except (IndexError, ValueError) as error:
+            except (IndexError, ValueError, TypeError) as error:
                 raise SimulationError(f"{step.label} failed: {error}") from error
+            if step.writes_state and not self.round_results:
+                cell = operands["input"]  # Core ML has no state but float16.
+                cell.value = self.round_to_half(cell.value, step.label)
             if type(results) is not tuple:
                 results = (results,)
             if len(results) != len(step.results):
                 raise SimulationError(
                     f"{step.label} gave {len(results)} results, but declares {len(step.results)}."
                 )
-            for (_, slot, declared), result in zip(step.results, results):
-                result = np.asarray(result)
-                if result.shape != declared.shape and not declared.allows(result.shape):
-                    raise SimulationError(
-                        f"{step.label} gave shape {result.shape}, but declares {declared.shape}."
-                    )
-                if declared.dtype is not HALF:
-                    result = result.astype(declared.dtype, copy=False)
-                elif not (step.exact and result.dtype == SINGLE):
-                    result = self.round_to_half(result, step.label)
-                values[slot] = result
+            for variable, result in zip(step.results, results):
+                values[variable.slot] = self.as_declared(step, variable, np.asarray(result))
+            if self.watch is not None and block is self.function.body:
+                for name, slot, _ in step.results:
+                    self.watch(name, values[slot])
             for slot in step.frees:
                 values[slot] = None
         self.flagged = False  # An overflow in here is not the enclosing op's.
         return tuple([values[variable.slot] for variable in block.outputs])
 
+    def as_declared(self, step: Step, variable: Variable, result: np.ndarray) -> np.ndarray:
+        declared = variable.type
+        if result.shape != declared.shape and not declared.allows(result.shape):
+            raise SimulationError(
+                f"{step.label} gave shape {result.shape}, but declares {declared.shape}."
+            )
+        if declared.dtype is not HALF:
+            return result.astype(declared.dtype, copy=False)
+        if self.round_results and not (step.exact and result.dtype == SINGLE):
+            return self.round_to_half(result, step.label)
+        self.note_overflow(result, step.label)
+        return result.astype(SINGLE, copy=False)
+
     def round_to_half(self, value: np.ndarray, label: str) -> np.ndarray:
-        rounded = value.astype(HALF, copy=False).astype(SINGLE)
+        result = rounded(value)
+        self.note_overflow(result, label)
+        return result
+
+    def note_overflow(self, result: np.ndarray, label: str) -> None:
         # The flag alone is not enough: a sigmoid overflows on its way to a finite result.
-        if self.flagged and label not in self.overflows and np.isinf(rounded).any():
+        if self.flagged and label not in self.overflows and np.isinf(result).any():
             self.overflows.append(label)
-        return rounded
+
+
+def _copy_as(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return narrow(value) if dtype == HALF else np.array(value, dtype, order="C")

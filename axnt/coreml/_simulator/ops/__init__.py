@@ -5,10 +5,15 @@ scalars or tuples, and the others as arrays. It never writes to an argument, ret
 has several results, and leaves the conversion to the declared dtype to its caller.
 """
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from numpy import ndarray
+
 from axnt.coreml._simulator.ops import (
+    compressed,
     control,
     elementwise,
     indexing,
@@ -19,6 +24,7 @@ from axnt.coreml._simulator.ops import (
 )
 
 OPS: dict[str, Callable[..., Any]] = {
+    **compressed.OPS,
     **control.OPS,
     **elementwise.OPS,
     **indexing.OPS,
@@ -33,3 +39,16 @@ EXACT = frozenset(
     {*control.OPS, *layout.OPS, *indexing.COPIES}
     | {"abs", "maximum", "minimum", "relu", "select", "reduce_max", "reduce_min", "max_pool"}
 )
+
+
+@functools.cache
+def parameters(op_type: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(OPS[op_type]).parameters
+
+
+def as_argument(op_type: str, name: str, array: ndarray) -> Any:
+    """`array`, in the form that the op's parameter `name` takes."""
+    if parameters(op_type)[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+        return array
+    value = array.tolist()
+    return tuple(value) if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and activations."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,9 +32,24 @@ def sigmoid(x: ndarray) -> ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+@functools.cache
+def _erfc_series() -> list[float]:
+    """`log(erfc(x) / t) + x * x` as a polynomial in `2 * t - 1`, where `t` is `2 / (2 + x)`."""
+    x = np.linspace(0, 10, 200)
+    t = 2 / (2 + x)
+    return np.polyfit(2 * t - 1, np.log(_map(math.erfc, x) / t) + x * x, 10).tolist()
+
+
+def _erfc(x: ndarray) -> ndarray:
+    # NumPy has none, and `math.erfc` for each element took most of a speech encoder's time.
+    t = 2 / (2 + np.abs(x))
+    tail = t * np.exp(np.polyval(np.array(_erfc_series(), x.dtype), 2 * t - 1) - x * x)
+    return np.where(x < 0, 2 - tail, tail)
+
+
 def gelu(x: ndarray, *, mode: str = "EXACT") -> ndarray:
     if mode == "EXACT":
-        return 0.5 * x * _map(math.erfc, x * -math.sqrt(0.5))
+        return 0.5 * x * _erfc(x * -math.sqrt(0.5))
     if mode == "TANH_APPROXIMATION":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     if mode == "SIGMOID_APPROXIMATION":
