@@ -16,16 +16,23 @@ ROOT = Path(__file__).parent.parent
 eager_and_jitted = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 
-def _data(x):
-    is_key = jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+def _dtype(x):
+    """As JAX would have it, so that a reference may be computed in NumPy's float64."""
+    return jax.typeof(x).dtype
+
+
+def _numbers(x):
+    is_key = jax.dtypes.issubdtype(_dtype(x), jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(x) if is_key else x)
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Compares leaves, so a State can be checked against the dict with its keys."""
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    """Compares structure, shapes, dtypes and numbers. A Python number expects no one dtype."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert np.shape(a) == np.shape(e)
-        np.testing.assert_allclose(_data(a), _data(e), rtol=tolerance, atol=tolerance)
+        assert type(e) in (int, float) or _dtype(a) == _dtype(e)
+        np.testing.assert_allclose(_numbers(a), _numbers(e), rtol=tolerance, atol=tolerance)
 
 
 def raises_each_time(error, match, fn, *args):

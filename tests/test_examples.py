@@ -75,7 +75,7 @@ def test_train_batchnorm(run):
     expected = jnp.zeros(16), optimiser.init(start), jax.random.key(1), jnp.ones(16), start
     for _ in range(100):
         expected = by_hand(*expected)
-    assert_close(example["state"], expected, 1e-3)
+    assert_close(tuple(example["state"]), expected, 1e-3)
     assert example["loss"] < 0.5 * y.var()
 
 

@@ -115,7 +115,8 @@ def test_indices_above_32767(path, precision):
         implicit(lambda ids: table[ids]), np.int32([1, 2]), path=path, precision=precision
     )
     assert_close(
-        coreml.load(path).predict({"ids": [40000, 70000]}), table[np.array([40000, 70000])]
+        coreml.load(path).predict({"ids": [40000, 70000]})["output"],
+        table[np.array([40000, 70000])],
     )
 
 
@@ -146,7 +147,7 @@ def test_a_cache_written_by_index_drops_what_is_out_of_range(path, precision):
     for n in range(1, 6):
         model.predict({"row": n * x})
     expected = np.outer([1, 2, 3], x)
-    assert_close(model.state, (expected, expected.T, 5))
+    assert_close(model.state, State(cache=expected, heads=expected.T, i=5))
 
 
 @both_precisions
@@ -169,7 +170,7 @@ def test_a_norm_does_not_overflow_in_float16(path):
 
     big = np.float32([3000, -3000, 10, 0])
     coreml.export(implicit(norm), big, path=path, precision="float16")
-    assert_close(coreml.load(path).predict({"x": big}), norm(big), 2e-3)
+    assert_close(coreml.load(path).predict({"x": big})["output"], norm(big), 2e-3)
 
 
 def test_float16_halves_the_weights_and_keeps_masks_finite(path):
@@ -179,7 +180,7 @@ def test_float16_halves_the_weights_and_keeps_masks_finite(path):
         coreml.export(masked, x, np.False_, path=path, precision=p).size for p in (None, "float16")
     ]
     assert sizes[1] < 0.6 * sizes[0]
-    assert_close(coreml.load(path).predict({"x": x, "keep": False}), np.full(4, 0.25))
+    assert_close(coreml.load(path).predict({"x": x, "keep": False})["output"], np.full(4, 0.25))
 
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -213,7 +214,9 @@ def test_methods_pytrees_and_static_arguments(path, bound):
     layer, batch = Layer(jnp.array([2.0, 3.0])), {"a": x, "b": jax.ShapeDtypeStruct((), "float32")}
     call = (layer.forward,) if bound else (Layer.forward, layer)
     coreml.export(*call, batch, times=2, path=path)
-    assert_close(coreml.load(path).predict({"batch_a": x, "batch_b": 1}), np.float32([6, -10]))
+    assert_close(
+        coreml.load(path).predict({"batch_a": x, "batch_b": 1})["output"], np.float32([6, -10])
+    )
 
 
 @pytest.mark.parametrize("jit", [eqx.filter_jit, jax.jit])
@@ -228,7 +231,7 @@ def test_a_callable_model(path, jit, pick):
             return add(self.weight * audio)
 
     coreml.export(pick(Scale(jnp.array(2.0))), x, path=path)
-    assert_close(coreml.load(path).predict({"audio": x}), 1 + 2 * x)
+    assert_close(coreml.load(path).predict({"audio": x})["output"], 1 + 2 * x)
 
 
 @pytest.mark.parametrize("form", [pack, State._asdict])
@@ -236,7 +239,7 @@ def test_starting_from_a_given_state(path, form):
     state = form(step(None, x)[0])
     donating = jax.jit(step, donate_argnames="state")
     coreml.export(donating, x, path=path, state=state)
-    assert_close(coreml.load(path).predict({"x": x}), 1 + 2 * x)
+    assert_close(coreml.load(path).predict({"x": x})["output"], 1 + 2 * x)
     assert coreml.verify(donating, path, [x], state=state)
 
 
@@ -278,7 +281,7 @@ def test_functions_share_state_and_weights(path):
     model, state = coreml.load(path), None
     for name in ("fast", "fast", "slow", "fast", "slow"):
         state, expected = functions[name][0](state, x)
-        assert_close(model.predict({"x": x}, function=name), expected, 1e-4)
+        assert_close(model.predict({"x": x}, function=name)["output"], expected, 1e-4)
     assert_close(model.state, state)
     declared = [list(each.state) for each in ct.utils.load_spec(str(path)).description.functions]
     assert declared[0] == declared[1]
@@ -378,7 +381,12 @@ def test_only_a_long_export_shows_progress(path, capfd, monkeypatch):
 
 def test_the_stored_package_opens():
     model = coreml.load(ROOT / "tests/fixtures/layout_v1.mlpackage")
-    assert_close(model.state, State(count=0, inner=State(half=x * 0, seen=False, total=x * 0 + 1)))
+    assert_close(
+        model.state,
+        State(count=0, inner=State(half=np.float16(x * 0), seen=False, total=x * 0 + 1)),
+    )
     for _ in range(2):
         assert set(model.predict({"x": x})) == {"output"}
-    assert_close(model.state, State(count=2, inner=State(half=x, seen=True, total=1 + 2 * x)))
+    assert_close(
+        model.state, State(count=2, inner=State(half=np.float16(x), seen=True, total=1 + 2 * x))
+    )

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from support import assert_close
 
 import quax
 
@@ -37,18 +38,19 @@ def normal(seed, *shape):
     return jax.numpy.asarray(np.random.default_rng(seed).normal(size=shape), "float32")
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Compares leaf by leaf, so a wrapped array matches a bare one."""
-    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        x, y = jax.numpy.asarray(x), jax.numpy.asarray(y)
-        assert (x.shape, x.dtype) == (y.shape, y.dtype)
-        np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance)
+def bare(tree):
+    """`tree` with each Value replaced by the one array that it wraps."""
+
+    def unwrap(x):
+        (array,) = jax.tree.leaves(x)
+        return array
+
+    return jax.tree.map(unwrap, tree, is_leaf=lambda x: isinstance(x, quax.Value))
 
 
 def _twice(fn):
     def call(*args):
         first, cached = fn(*args), fn(*args)
-        assert jax.tree.structure(first) == jax.tree.structure(cached)
         assert_close(first, cached, 0)
         return cached
 

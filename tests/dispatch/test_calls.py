@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import Sticky, assert_close, both_ways, normal
+from dispatch.support import Sticky, bare, both_ways, normal
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import assert_close
 
 import quax
 from quax.examples.lora import LoraArray
@@ -27,7 +28,7 @@ def test_inner_jit_keeps_its_shardings(mesh):
     square = quax.quaxify(jax.jit(jnp.square, in_shardings=rows, out_shardings=columns))
     result = square(Unitful(X, meters))
     assert result.array.sharding == columns
-    assert_close(result, X * X)
+    assert_close(bare(result), X * X)
     with pytest.raises(ValueError, match="does not match the sharding"):
         square(result)
 
@@ -35,7 +36,7 @@ def test_inner_jit_keeps_its_shardings(mesh):
 def test_inner_jit_keeps_its_donation():
     add = quax.quaxify(jax.jit(lambda x, y: x + y, donate_argnums=1))
     kept, donated = Unitful(X + 0, meters), Unitful(X + 0, meters)
-    assert_close(add(kept, donated), 2 * X)
+    assert_close(bare(add(kept, donated)), 2 * X)
     assert (kept.array.is_deleted(), donated.array.is_deleted()) == (False, True)
 
 
@@ -52,7 +53,7 @@ def test_inner_jit_is_traced_once_for_each_type():
 
     sine = quax.quaxify(jax.jit(lambda x: jnp.sin(x)))
     for x in (X, 2 * X, X[0], X):
-        assert_close(sine(Counted(x)), x)
+        assert_close(bare(sine(Counted(x))), x)
     assert seen == [(4, 4), (4,)]
 
 
@@ -66,7 +67,7 @@ def test_shard_map_keeps_units(run, mesh):
 
     speed, total = run(program)(Unitful(X, meters), Unitful(jnp.array(2.0), seconds))
     assert (speed.units, total.units) == ({meters: 1, seconds: -1}, {meters: 2})
-    assert_close((speed, total), (X / 2, jnp.sum(X * X)))
+    assert_close(bare((speed, total)), (X / 2, jnp.sum(X * X)))
 
 
 @both_ways
@@ -85,13 +86,13 @@ def test_shard_map_with_values_that_cannot_be_split(run, mesh):
 @both_ways
 def test_shard_map_of_plain_arrays_beside_a_value(run, mesh):
     double = jax.shard_map(lambda x: 2 * x, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-    assert_close(run(lambda x, y: double(x) * y)(X, Unitful(X, meters)), 2 * X * X)
+    assert_close(bare(run(lambda x, y: double(x) * y)(X, Unitful(X, meters))), 2 * X * X)
 
 
 def test_gradient_through_shard_map(mesh):
     square = jax.shard_map(jnp.square, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
     gradient = jax.grad(lambda x: quax.quaxify(square)(x).array.sum())(Unitful(X, meters))
-    assert_close(gradient, 2 * X)
+    assert_close(bare(gradient), 2 * X)
 
 
 def solve_diagonal(d, b):
@@ -102,7 +103,7 @@ def solve_diagonal(d, b):
 def test_linear_solve_keeps_units(run):
     result = run(solve_diagonal)(Unitful(X[0], seconds), Unitful(X[1], meters))
     assert result.units == {meters: 1, seconds: -1}
-    assert_close(result, X[1] / X[0])
+    assert_close(bare(result), X[1] / X[0])
 
 
 def test_gradient_of_a_linear_solve():
@@ -110,7 +111,7 @@ def test_gradient_of_a_linear_solve():
         return quax.quaxify(solve_diagonal)(d, b).array.sum()
 
     gradients = jax.grad(loss, (0, 1))(Unitful(X[0], seconds), Unitful(X[1], meters))
-    assert_close(gradients, (-X[1] / X[0] ** 2, 1 / X[0]))
+    assert_close(bare(gradients), (-X[1] / X[0] ** 2, 1 / X[0]))
 
 
 def test_linear_solve_must_undo_its_operator():

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way, normal
+from dispatch.support import Sticky, Wrapper, bare, both_ways, every_way, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.lora import LoraArray
@@ -74,7 +75,7 @@ def test_units_in_a_carry(loop, run):
     speed = Unitful(2.0, {meters: 1, seconds: -1})
     result = run(fall)(Unitful(1.0, meters), speed, Unitful(0.5, seconds))
     assert result.units == {meters: 1}
-    assert_close(result, 4.0)
+    assert_close(bare(result), 4.0)
 
 
 @loops
@@ -94,7 +95,7 @@ def test_plain_carry_takes_a_type_that_accepts_it(loop, run, n):
 
     results = run(program)(Sticky(X))
     assert [type(x) for x in results] == [Sticky, Sticky]
-    assert_close(results, program(X))
+    assert_close(bare(results), program(X))
 
 
 @every_way
@@ -106,7 +107,7 @@ def test_arm_of_zeros_takes_the_units_of_the_other(run, order):
     for flag in (True, False):
         result = run(program)(flag, Unitful(X, meters))
         assert result.units == {meters: 2}
-        assert_close(result, program(flag, X))
+        assert_close(bare(result), program(flag, X))
 
 
 def test_gradient_inside_of_a_scan_and_a_cond():
@@ -119,7 +120,7 @@ def test_gradient_inside_of_a_scan_and_a_cond():
 
 def test_while_predicate_sees_values():
     double = quax.quaxify(lambda x, limit: lax.while_loop(lambda x: x < limit, lambda x: 2 * x, x))
-    assert_close(double(Unitful(1.0, meters), Unitful(5.0, meters)), 8.0)
+    assert_close(bare(double(Unitful(1.0, meters), Unitful(5.0, meters))), 8.0)
     with pytest.raises(ValueError, match="units"):
         double(Unitful(1.0, meters), Unitful(5.0, seconds))
 
@@ -133,7 +134,7 @@ def test_scan_slices_and_stacks_values(run, length):
     xs = normal(1, length, 2)
     result = run(program)(Unitful(xs, meters))
     assert result[1].units == {meters: 2}
-    assert_close(result, program(xs))
+    assert_close(bare(result), program(xs))
 
 
 def test_scan_over_a_value_with_a_static_shape():
@@ -187,7 +188,7 @@ def test_switch_keeps_a_common_type(run):
     for i, expected in enumerate([-X, jnp.abs(X), 3 * X]):
         result = choose(i, Unitful(X, meters))
         assert result.units == {meters: 1}
-        assert_close(result, expected)
+        assert_close(bare(result), expected)
 
 
 @pytest.mark.parametrize("other", [jnp.square, jnp.ones_like])
@@ -206,12 +207,12 @@ def test_checkpoint_keeps_the_type(run):
     cube = jax.checkpoint(lambda x: jnp.sum(x * x * x))
     value, gradient = run(jax.value_and_grad(cube))(Unitful(X, meters))
     assert (value.units, gradient.units) == ({meters: 3}, {meters: 2})
-    assert_close((value, gradient), (jnp.sum(X**3), 3 * X**2))
+    assert_close(bare((value, gradient)), (jnp.sum(X**3), 3 * X**2))
 
 
 def test_checkpoint_still_recomputes():
     def loss(x):
         return quax.quaxify(jax.checkpoint(lambda x: jnp.sum(jnp.sin(jnp.sin(x)))))(x).array
 
-    assert_close(jax.grad(loss)(Sticky(X)), jnp.cos(jnp.sin(X)) * jnp.cos(X))
+    assert_close(bare(jax.grad(loss)(Sticky(X))), jnp.cos(jnp.sin(X)) * jnp.cos(X))
     assert str(jax.make_jaxpr(jax.grad(loss))(Sticky(X))).count("= sin") == 3

@@ -6,8 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, every_way, normal
+from dispatch.support import Sticky, Wrapper, bare, every_way, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.lora import LoraArray
@@ -56,7 +57,7 @@ def test_vmap_in_both_orders(wrap):
     for function in (jax.vmap(quax.quaxify(jnp.dot)), quax.quaxify(jax.vmap(jnp.dot))):
         result = wrap(function)(Unitful(W, meters), W)
         assert result.units == {meters: 1}
-        assert_close(result, jnp.sum(W * W, axis=1))
+        assert_close(bare(result), jnp.sum(W * W, axis=1))
 
 
 @every_way
@@ -64,7 +65,7 @@ def test_grad_inside_gives_the_units_of_the_derivative(run):
     gradient = run(jax.grad(lambda x: jnp.sum(x[1:] ** 3) + jnp.abs(x[0] * x[0] * x[0])))
     result = gradient(Unitful(X, meters))
     assert result.units == {meters: 2}
-    assert_close(result, 3 * X**2 * jnp.array([jnp.sign(X[0]), 1, 1]))
+    assert_close(bare(result), 3 * X**2 * jnp.array([jnp.sign(X[0]), 1, 1]))
 
 
 def test_grad_outside_keeps_the_structure_of_the_argument():
@@ -72,7 +73,7 @@ def test_grad_outside_keeps_the_structure_of_the_argument():
         Unitful(X, meters)
     )
     assert gradient.units == {meters: 1}
-    assert_close(gradient, 3 * X**2)
+    assert_close(bare(gradient), 3 * X**2)
 
 
 @products
@@ -80,7 +81,7 @@ def test_grad_outside_keeps_the_structure_of_the_argument():
 def test_custom_derivative_keeps_the_type(product, run):
     result = run(product)(W, Unitful(X, meters))
     assert result.units == {meters: 1}
-    assert_close(result, W @ X)
+    assert_close(bare(result), W @ X)
 
 
 @products
@@ -92,7 +93,7 @@ def test_custom_gradient_outside(product, wrap, cls):
     for _ in range(2):
         result = gradient(W, cls(X))
         assert type(result[1]) is type(cls(X))
-        assert_close(result, expected, 1e-4)
+        assert_close(bare(result), expected, 1e-4)
 
 
 @products
@@ -101,7 +102,7 @@ def test_custom_gradient_inside(product, run):
     gradient = jax.grad(lambda x: total(product(W, x)))
     result = run(gradient)(Unitful(X, meters))
     assert result.units == {meters: 1}
-    assert_close(result, gradient(X), 1e-4)
+    assert_close(bare(result), gradient(X), 1e-4)
 
 
 @products
@@ -109,7 +110,7 @@ def test_custom_gradient_inside(product, run):
 def test_custom_gradient_reaches_lora_factors(product, wrap):
     gradient = jax.grad(lambda w: total(quax.quaxify(wrap(product))(w, X)))(LORA)
     expected = jax.grad(lambda a, b: total(product(W + a @ b, X)), (0, 1))(LORA.a, LORA.b)
-    assert_close(gradient, (jnp.zeros_like(W), *expected), 1e-4)
+    assert_close(tuple(jax.tree.leaves(gradient)), (jnp.zeros_like(W), *expected), 1e-4)
 
 
 @products
@@ -164,7 +165,7 @@ def test_custom_jvp_that_closes_over_a_value(wrap):
 
     result = wrap(quax.quaxify(program))(Unitful(X, meters), X)
     assert result.units == {meters: 1}
-    assert_close(result, X * X)
+    assert_close(bare(result), X * X)
 
 
 def test_symbolic_zero_tangent_arrives_whole():
@@ -220,7 +221,7 @@ def test_custom_derivatives_that_mix_scales_are_refused():
         x, y = Length(jnp.array(1.0), (1000,)), Length(jnp.array(2.0), (scale,))
         return jax.grad(lambda y: quax.quaxify(add)(x, y).array)(y)
 
-    assert_close([gradient(by_jvp, 1000), gradient(by_vjp, 1000)], [1.0, 1.0])
+    assert_close(bare([gradient(by_jvp, 1000), gradient(by_vjp, 1000)]), [1.0, 1.0])
     with pytest.raises(ValueError, match="different structures"):
         gradient(by_jvp, 1)
     with pytest.raises(TypeError, match="different scales"):
@@ -303,4 +304,4 @@ def test_a_type_that_its_rules_show_to_be_non_linear_needs_a_form(product, wrap,
     with pytest.raises(TypeError, match="differentiable_form"):
         gradient(stored_logarithm(*rule, has_form=False))
     expected = jax.grad(lambda log: total(product(W, jnp.exp(log))))(X)
-    assert_close(gradient(stored_logarithm(*rule, has_form=True)), expected)
+    assert_close(bare(gradient(stored_logarithm(*rule, has_form=True))), expected)

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, normal
+from dispatch.support import normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.hijax import LeadingAxis, Unitful

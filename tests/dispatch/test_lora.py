@@ -5,8 +5,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, both_ways, every_way, normal
+from dispatch.support import bare, both_ways, every_way, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.lora import LoraArray, loraify
@@ -88,7 +89,7 @@ def test_products_with_other_values(run):
     assert_close(run(jnp.matmul)(w, v), dense(w) @ dense(v))
     length = run(jnp.matmul)(w, Unitful(jnp.ones(4), meters))
     assert length.units == {meters: 1}
-    assert_close(length, dense(w).sum(axis=1))
+    assert_close(bare(length), dense(w).sum(axis=1))
 
 
 def test_preferred_element_type():

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dispatch.support import assert_close, both_ways, normal
+from dispatch.support import bare, both_ways, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.sparse import BCOO
@@ -45,7 +46,7 @@ def test_sparse_results(run):
     x = normal(1, 2, 3, 4)
     results = run(program)(SPARSE, x)
     assert [s.data.shape[-1] for s in results] == [6, 3, 3, 3, 3, 3, 3]
-    assert_close([s.enable_materialise().materialise() for s in results], program(DENSE, x))
+    assert_close(tuple(s.enable_materialise().materialise() for s in results), program(DENSE, x))
 
 
 @both_ways
@@ -111,7 +112,7 @@ def test_tridiagonal_times_another_value(run):
     (matrix, dense), x = tridiagonal(), normal(3, 4)
     result = run(jnp.matmul)(matrix, Unitful(x, meters))
     assert result.units == {meters: 1}
-    assert_close(result, dense @ x)
+    assert_close(bare(result), dense @ x)
 
 
 @pytest.mark.parametrize("fn", [lambda m: jnp.ones(4) @ m, lambda m: jnp.tensordot(m, m, 3)])

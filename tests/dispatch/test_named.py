@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, every_way, normal
+from dispatch.support import bare, every_way, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.named import Axis, NamedArray, trace
@@ -40,7 +41,7 @@ def test_elementwise(run):
     other, scalar = NamedArray(Y, (ROW, COLUMN), True), NamedArray(jnp.array(3.0), ())
     result = run(program)(MATRIX, other, scalar)
     assert (result.axes, result.allow_materialise) == ((ROW, COLUMN), False)
-    assert_close(result, program(X, Y, 3.0))
+    assert_close(bare(result), program(X, Y, 3.0))
 
 
 @pytest.mark.parametrize("other", [NamedArray(Y, (COLUMN, ROW)), NamedArray(Y, (ROW, ANY)), Y])
@@ -58,7 +59,7 @@ def test_dot_general(run):
     z = normal(2, 3, 5, 3)
     result = run(product)(MATRIX, NamedArray(z, (COLUMN, ANY, ROW)))
     assert result.axes == (COLUMN, ANY)
-    assert_close(result, jnp.einsum("rc,car->ca", X, z))
+    assert_close(bare(result), jnp.einsum("rc,car->ca", X, z))
     with pytest.raises(TypeError, match="Cannot contract mismatched dimensions"):
         run(product)(MATRIX, NamedArray(z, (ROW, ANY, COLUMN)))
     with pytest.raises(TypeError, match="Cannot batch mismatched dimensions"):
@@ -69,7 +70,7 @@ def test_trace():
     z = normal(2, 3, 5, 3)
     result = trace(NamedArray(z, (ROW, ANY, COLUMN)), offset=1, axis1=COLUMN, axis2=ROW)
     assert result.axes == (ANY,)
-    assert_close(result, z[1, :, 0] + z[2, :, 1])
+    assert_close(bare(result), z[1, :, 0] + z[2, :, 1])
     with pytest.raises(ValueError, match="two different axes"):
         trace(MATRIX, axis1=ROW, axis2=ROW)
 
@@ -78,7 +79,7 @@ def test_array_may_be_a_value():
     lengths = NamedArray[Unitful](Unitful(X, meters), (ROW, COLUMN))
     areas = quax.quaxify(jnp.multiply)(lengths, lengths)
     assert areas.array.units == {meters: 2}
-    assert_close(areas, X * X)
+    assert_close(bare(areas), X * X)
 
 
 def test_vmap_may_not_slice_a_named_axis_away():

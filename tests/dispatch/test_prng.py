@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, every_way
+from dispatch.support import bare, every_way
+from support import assert_close
 
 import quax
 from quax.examples import prng
@@ -46,7 +47,7 @@ def test_bad_dtypes(draw, dtype):
 def test_split():
     keys = prng.split(KEY, 3)
     assert [type(key) for key in keys] == [prng.ThreeFry] * 3
-    assert_close(keys, list(jax.random.key_data(jax.random.split(JAX_KEY, 3))), 0)
+    assert_close(bare(keys), list(jax.random.key_data(jax.random.split(JAX_KEY, 3))), 0)
 
 
 @every_way
@@ -55,7 +56,7 @@ def test_where_picks_between_keys(run):
     assert run(jnp.where)(True, KEY, other) == KEY
     both, swapped = (jax.vmap(prng.ThreeFry)(jnp.array(seeds)) for seeds in ([5, 6], [6, 5]))
     picked = run(jnp.where)(jnp.array([False, True]), both, swapped)
-    assert_close(picked, jnp.stack([other.value, other.value]), 0)
+    assert_close(bare(picked), jnp.stack([other.value, other.value]), 0)
 
 
 def test_key_is_not_a_number():

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import plum
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, both_ways, every_way
+from dispatch.support import Sticky, Wrapper, bare, both_ways, every_way
 from jax import lax
 from jax.extend.core import Primitive
 from jaxtyping import Array, ArrayLike, Float, jaxtyped
-from support import run_python
+from support import assert_close, run_python
 
 import quax
 from quax.examples.unitful import Unitful, meters
@@ -47,7 +47,7 @@ def test_rule_comes_before_default(run):
 
     sine, cosine = run(lambda x: (jnp.sin(x), jnp.cos(x)))(Fresh(X))
     assert isinstance(cosine, Sticky)
-    assert_close((sine, cosine), (X + 100, jnp.cos(X)))
+    assert_close(bare((sine, cosine)), (X + 100, jnp.cos(X)))
 
 
 def test_types_that_inherit_one_default_count_as_one():
@@ -102,7 +102,7 @@ def test_rule_redispatches_to_a_type_it_does_not_know(run):
 
     result = run(jnp.multiply)(Doubled(X), Unitful(X, meters))
     assert result.units == {meters: 1}
-    assert_close(result, 2 * X * X)
+    assert_close(bare(result), 2 * X * X)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
@@ -138,7 +138,7 @@ def test_variadic_rule_with_several_results():
 
     keys, values = quax.quaxify(lax.sort)((Fresh(-X), Fresh(X)))
     assert type(keys) is type(values) is Fresh
-    assert_close((keys, values), (-X[::-1], X[::-1]))
+    assert_close(bare((keys, values)), (-X[::-1], X[::-1]))
 
 
 @every_way
@@ -207,7 +207,7 @@ def test_filter_spec_leaves_values_for_an_inner_quaxify(spec, wrap):
     result = nested(Unitful(X, meters), Sticky(X))
     assert isinstance(result, Sticky)
     assert result.array.units == {meters: 1}
-    assert_close(result, X * X)
+    assert_close(bare(result), X * X)
 
 
 def test_quaxified_function_looks_like_the_original():
@@ -255,7 +255,7 @@ def test_outer_jit_runs_a_rule_once():
 def test_grad_belongs_inside_the_function():
     with pytest.raises(TypeError):
         quax.quaxify(jax.grad)(lambda x: x)(Sticky(X))
-    assert_close(quax.quaxify(jax.grad(lambda x: jnp.sum(x * x)))(Sticky(X)), 2 * X)
+    assert_close(bare(quax.quaxify(jax.grad(lambda x: jnp.sum(x * x)))(Sticky(X))), 2 * X)
 
 
 def test_type_checkers_see_arrays_inside():
@@ -298,7 +298,7 @@ def test_zeros_like_is_plain(run):
 def test_shapes_that_depend_on_values_need_a_size():
     with pytest.raises(jax.errors.ConcretizationTypeError):
         quax.quaxify(lambda x: jnp.compress(x > 1, x))(Sticky(X))
-    assert_close(quax.quaxify(lambda x: jnp.compress(x > 1, x, size=2))(Sticky(X)), X[1:])
+    assert_close(bare(quax.quaxify(lambda x: jnp.compress(x > 1, x, size=2))(Sticky(X))), X[1:])
 
 
 def test_primitive_of_your_own_falls_back():

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
 import pytest
-from dispatch.support import Sticky, Wrapper, assert_close, normal
+from dispatch.support import Sticky, Wrapper, bare, normal
 from jax import lax
+from support import assert_close
 
 import quax
 
@@ -83,7 +84,7 @@ def test_wrapped_matches_plain(name):
 
     expected, results = run(*args)
     for result in results:
-        assert_close(result, expected)
+        assert_close(bare(result), expected)
     if Sticky in types:
         assert isinstance(jax.tree.leaves(results[1], lambda x: isinstance(x, Sticky))[0], Sticky)
 
@@ -93,4 +94,4 @@ def test_wrapped_matches_plain(name):
 def test_wrapped_matches_plain_eagerly(name):
     fn, args = CASES[name]
     cls = Wrapper if name in NEED_TO_MATERIALISE else Sticky
-    assert_close(quax.quaxify(fn)(*map(cls, args)), fn(*args))
+    assert_close(bare(quax.quaxify(fn)(*map(cls, args))), fn(*args))

@@ -6,9 +6,9 @@ import pickle
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, both_ways, every_way, normal
+from dispatch.support import bare, both_ways, every_way, normal
 from jax import lax
-from support import run_python
+from support import assert_close, run_python
 
 import quax
 from quax.examples.unitful import Dimension, Unitful, kilograms, meters, seconds
@@ -44,7 +44,7 @@ RESULTS = {
 def test_numbers_and_units(run, name):
     powers, fn = RESULTS[name]
     results = run(fn)(*ARGS)
-    assert_close(results, jax.jit(fn)(X, Y, T))
+    assert_close(bare(results), jax.jit(fn)(X, Y, T))
     units = powers and {base: n for base, n in zip((meters, seconds), powers) if n}
     assert [getattr(x, "units", None) for x in results] == [units] * len(results)
 
@@ -79,7 +79,7 @@ def test_bad_physics(run, fn):
 def test_sort_keeps_each_operand_apart():
     keys, values = quax.quaxify(lax.sort)((Unitful(T, seconds), Unitful(X[0], meters)))
     assert (keys.units, values.units) == ({seconds: 1}, {meters: 1})
-    assert_close((keys, values), lax.sort((T, X[0])))
+    assert_close(bare((keys, values)), lax.sort((T, X[0])))
 
 
 def test_units_are_normalised_and_copied():

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import assert_close, both_ways, normal
+from dispatch.support import bare, both_ways, normal
 from jax import lax
+from support import assert_close
 
 import quax
 from quax.examples.lora import LoraArray
@@ -25,7 +26,7 @@ def test_results_that_stay_symbolic(run):
 
     results = run(program)(ZERO, X)
     assert {type(result) for result in results} == {Zero}
-    assert_close([z.materialise() for z in results], program(jnp.zeros((2, 3)), X))
+    assert_close(tuple(z.materialise() for z in results), program(jnp.zeros((2, 3)), X))
 
 
 @both_ways
@@ -40,7 +41,7 @@ def test_results_that_are_plain(run):
 def test_beside_other_values(run):
     length = run(jnp.add)(ZERO, Unitful(X[0], meters))
     assert length.units == {meters: 1}
-    assert_close(length, jnp.stack([X[0], X[0]]))
+    assert_close(bare(length), jnp.stack([X[0], X[0]]))
     lora = LoraArray(X.T, rank=1, key=jax.random.key(0))
     assert run(jnp.matmul)(lora, ZERO) == Zero((3, 3), jnp.float32)
 

@@ -111,7 +111,7 @@ def test_closures_are_followed_and_other_boundaries_are_not():
 def test_two_arms_may_declare_one_key():
     other = restores(total=np.zeros(2))(lambda x: x)
     step = implicit(lambda x: jax.lax.cond(x[0] > 0, add, other, x))
-    assert_close(step.initial_state, np.zeros(2))
+    assert_close(step.initial_state, State(total=np.zeros(2)))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_names_are_unique_and_valid():
 def test_write_only_state_without_keep_unused(convert, tmp_path):
     step = implicit(lambda x: (remember(x), x + 1)[1])
     assert convert(step, step.initial_state, x) == (["x"], ["last"])
-    assert_close(state_after_two_steps(tmp_path, x=x), 2 * x)
+    assert_close(state_after_two_steps(tmp_path, x=x), {"last": np.float16(2 * x)})
 
 
 def test_self_with_arrays_ahead_of_the_state(convert, tmp_path):
@@ -184,7 +184,10 @@ def test_self_with_arrays_ahead_of_the_state(convert, tmp_path):
         ["self_weight", "x"],
         ["layer_0_total"],
     )
-    assert_close(state_after_two_steps(tmp_path, self_weight=x, x=x), 2 * x * x)
+    assert_close(
+        state_after_two_steps(tmp_path, self_weight=x, x=x),
+        {"layer_0_total": np.float16(2 * x * x)},
+    )
 
 
 def test_a_dict_as_the_exported_state(convert):
@@ -202,7 +205,10 @@ def test_entry_points_share_one_state(convert, tmp_path):
     both, one = implicit(lambda x: (remember(x), add(x))), implicit(lambda x: add(x) + 1)
     for specs in (both.cml_state_specs(), None):
         assert convert(one, both.initial_state, x, specs=specs) == (["x"], ["last", "total"])
-        assert_close(state_after_two_steps(tmp_path, x=x), {"last": 0 * x, "total": 2 * x})
+        assert_close(
+            state_after_two_steps(tmp_path, x=x),
+            {"last": np.float16(0 * x), "total": np.float16(2 * x)},
+        )
 
 
 def test_symbolic_shapes_bind_by_position(convert):

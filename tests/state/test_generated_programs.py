@@ -129,17 +129,23 @@ def build(tree, names):
     return lambda s, x: (s, child(..., spread(x)).mean()), branch_by_hand, {name: start}
 
 
+def by_path(state):
+    """The leaves of a State or of nested dicts, by their paths."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
 def outcomes(step, state):
     """Two calls, and the gradient of a third through its state and its result."""
     results = []
     for x in (0.4, -0.2):
         state, y = step(state, jnp.float32(x))
-        results.append((state, y))
+        results.append((by_path(state), y))
 
     def loss(state, x):
         return sum(leaf.sum() for leaf in jax.tree.leaves(step(state, x)))
 
-    return results, lambda: jax.grad(loss, (0, 1))(state, jnp.float32(0.6))
+    return results, lambda: by_path(jax.grad(loss, (0, 1))(state, jnp.float32(0.6)))
 
 
 def test_programs_agree_with_hand_threading():

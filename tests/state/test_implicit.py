@@ -266,7 +266,7 @@ def test_a_lora_weight_in_self_acts_as_an_array(wrap):
 def test_transforms_around_a_boundary():
     xs = jnp.arange(4.0)
     state, ys = jax.lax.scan(step, init(step, 0.0), xs)
-    assert_close((state, ys), (6, np.cumsum(xs)))
+    assert_close((state, ys), (State(total=6), np.cumsum(xs)))
     gradient = jax.grad(lambda s, x: jax.jit(step)(s, x * x)[0].total ** 2, (0, 1))(state, 2.0)
-    assert_close(gradient, (20, 80))
-    assert_close(jax.vmap(jax.jit(step), (None, 0))(state, xs)[0], 6 + xs)
+    assert_close(gradient, (State(total=20), 80))
+    assert_close(jax.vmap(jax.jit(step), (None, 0))(state, xs)[0], State(total=6 + xs))

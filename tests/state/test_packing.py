@@ -52,7 +52,7 @@ def test_any_number_of_leaves_round_trips_and_differentiates(count):
     state = State({f"k{i:02}": np.full(i % 3 + 1, i, np.float32) for i in range(count)})
     assert_close(unpack(pack(state)), state)
     gradient = jax.jit(jax.grad(lambda s: sum((x**2).sum() for x in unpack(pack(s)))))(state)
-    assert_close(gradient, [2 * x for x in state])
+    assert_close(gradient, jax.tree.map(lambda x: 2 * x, state))
 
 
 def test_a_large_leaf_is_updated_in_place():

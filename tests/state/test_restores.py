@@ -10,7 +10,7 @@ import optax
 import pytest
 from support import assert_close, eager_and_jitted, raises_each_time
 
-from axnt import implicit, init, restores
+from axnt import State, implicit, init, restores
 
 
 @restores(momentum=jnp.ones(()))
@@ -93,7 +93,7 @@ def test_initialiser_gets_shapes(wrap):
         cache += x[:, None] * scale
 
     for rows in (2, 5):
-        assert_close(wrap(step)(None, jnp.ones(rows), scale=2.0)[0].cache, np.full((rows, 3), 2))
+        assert_close(wrap(step)(None, jnp.ones(rows), scale=2.0)[0].cache, np.full((rows, 3), 2.0))
     assert all(isinstance(x, jax.ShapeDtypeStruct) for x in received)
 
 
@@ -118,7 +118,7 @@ def test_pytree_model_and_key_defaults(wrap):
     state = None
     for _ in range(3):
         state, expected = wrap(step)(state)[0], update(*expected)
-    assert_close(state, expected)
+    assert_close((state.model, state.moments, state.rng), expected)
 
 
 @eager_and_jitted
@@ -170,7 +170,8 @@ def test_a_numpy_default_is_never_changed(wrap):
         total += 1
 
     assert_close(
-        [wrap(step)(None)[0], wrap(step)(None)[0], default], [np.ones(2)] * 2 + [np.zeros(2)]
+        [wrap(step)(None)[0].total, wrap(step)(None)[0].total, default],
+        [np.ones(2)] * 2 + [np.zeros(2)],
     )
     default += 5
     assert_close(step.initial_state.total, np.zeros(2))
@@ -189,7 +190,7 @@ def test_donation_never_reaches_a_default():
     for start in (lambda: step.initial_state, lambda: init(step, 1.0), lambda: step(None, 0.0)[0]):
         for _ in range(2):
             given = start()
-            assert_close(donating(given, 1.0)[0], [np.full(4, 2), np.ones(4)])
+            assert_close(donating(given, 1.0)[0], State(a=np.full(4, 2.0), b=np.ones(4)))
             assert given.a.is_deleted()
     assert not default.is_deleted()
 

@@ -91,7 +91,7 @@ def test_the_stored_equinox_file_opens():
     like = State(count=jnp.int32(0), rng=jax.random.key(0))
     path = ROOT / "tests/fixtures/state_v1.eqx"
     state = eqx.tree_deserialise_leaves(path, like, deserialise_filter(like))
-    assert_close(state, (3, jax.random.key(7)))
+    assert_close(state, State(count=3, rng=jax.random.key(7)))
 
 
 def test_the_stored_pickle_opens():

@@ -6,7 +6,7 @@ from jax import lax
 from support import assert_close, eager_and_jitted, raises_each_time
 
 import quax
-from axnt import implicit, init, managed, restores
+from axnt import State, implicit, init, managed, restores
 from quax.examples.zero import Zero
 
 xs = jnp.array([0.5, -1.0, 2.0])
@@ -79,7 +79,7 @@ def test_gradients_inside_the_boundary_flow_through_carried_state(wrap, loop):
     for state, result in three_calls(wrap(implicit(jax.value_and_grad(loop))), xs):
         assert_close(result, jax.value_and_grad(lambda xs, h=h: unrolled(h, xs)[1])(xs))
         h = unrolled(h, xs)[0]
-        assert_close(state, h)
+        assert_close(state, State(h=h))
 
 
 @eager_and_jitted
@@ -97,7 +97,7 @@ def test_gradients_inside_the_boundary_flow_through_carried_state(wrap, loop):
 def test_every_derivative_updates_once(wrap, transform):
     state, result = wrap(implicit(transform(scanned)))(None, xs)
     assert_close(result, transform(lambda xs: unrolled(0.25, xs)[1])(xs))
-    assert_close(state, unrolled(0.25, xs)[0])
+    assert_close(state, State(h=unrolled(0.25, xs)[0]))
 
 
 @eager_and_jitted
@@ -126,7 +126,7 @@ def test_only_the_arm_taken_updates(wrap):
     arms = [lambda: cell(1.0), lambda: cell(2.0) + tick(), lambda: 0.0]
     step = wrap(implicit(lambda i: lax.switch(i, arms)))
     expected = [(0, update(0.25, 1.0)), (1, update(0.25, 2.0)), (0, 0.25)]
-    assert_close([step(None, i)[0] for i in range(3)], expected)
+    assert_close([step(None, i)[0] for i in range(3)], [State(count=n, h=h) for n, h in expected])
 
 
 @eager_and_jitted
@@ -173,14 +173,14 @@ def test_a_key_advances_once_under_grad_and_a_checkpointed_counter_ticks_once(wr
     for n, (state, gradient) in enumerate(three_calls(wrap(implicit(jax.grad(loss))), 0.3), 1):
         key, used = jax.random.split(key)
         kept = jax.random.bernoulli(used, 0.5, (64,)).sum()
-        assert_close((state, gradient), (n, key, kept * n * np.cos(0.3 * n)), 1e-4)
+        assert_close((state, gradient), (State(count=n, rng=key), kept * n * np.cos(0.3 * n)), 1e-4)
 
 
 @eager_and_jitted
 def test_vmap_allows_a_write_that_is_the_same_across_the_batch(wrap):
     mapped = jax.vmap(lambda x: x + cell(lax.pmean(x, "batch")), axis_name="batch")
     state, ys = wrap(implicit(mapped))(None, xs)
-    assert_close((state, ys), (update(0.25, 0.5), xs + update(0.25, 0.5)))
+    assert_close((state, ys), (State(h=update(0.25, 0.5)), xs + update(0.25, 0.5)))
 
 
 @eager_and_jitted
@@ -201,7 +201,8 @@ def test_vmap_refuses_a_write_that_differs(wrap, fn):
 @eager_and_jitted
 def test_state_passes_through_quaxify(wrap):
     step = wrap(implicit(lambda: quax.quaxify(lambda z: scanned(xs + z))(Zero((3,), jnp.float32))))
-    assert_close(step(None), unrolled(0.25, xs))
+    h, y = unrolled(0.25, xs)
+    assert_close(step(None), (State(h=h), y))
 
 
 @jax.jit
@@ -298,4 +299,5 @@ def test_a_child_first_used_inside_a_loop():
     child = managed("inner")(jax.jit(implicit(cell)))
     step = implicit(lambda xs: lax.map(lambda x: child(..., x), xs).sum())
     assert init(step, xs).inner.h == 0.25
-    assert_close(step(None, xs), unrolled(0.25, xs))
+    h, y = unrolled(0.25, xs)
+    assert_close(step(None, xs), (State(inner=State(h=h)), y))
