@@ -2,21 +2,21 @@
 
 Each rule rebuilds its primitive through JAX's public function, with Values as pytrees. It runs a
 body as `run(jaxpr, operands, extra) -> (results, extra)`, and threads the pytree `extra` through:
-empty for `quaxify`, the state for axnt.
+empty for `quaxify`, the state for axnt. A rule is one attempt; its `Settler` may ask for another.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
 from axnt.quax import _jax
-from axnt.quax._settling import Settler, forms
-from axnt.quax._staging import call_staged
-from axnt.quax._value import aval_of, is_value, plain
+from axnt.quax._settling import Settler, forms, select
+from axnt.quax._staging import Traced, stage
+from axnt.quax._value import aval_of, is_elementwise, is_value, plain
 
 _jax.hide_from_tracebacks(__file__)
 
@@ -29,128 +29,180 @@ def _misshapen(items: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[
     return [i for i, x in enumerate(items) if is_value(x) and aval_of(x).shape != shapes[i]]
 
 
+def _has_rows(x: Any, length: int) -> bool:
+    return all(jax.typeof(leaf).shape[:1] == (length,) for leaf in jax.tree.leaves(x))
+
+
 def _scan(
-    jaxpr: _jax.Jaxpr, params: Mapping[str, Any], run: Run, operands: list[Any], extra: Any
+    settler: Settler, run: Run, params: Mapping[str, Any], operands: list[Any], extra: Any
 ) -> Outcome:
+    jaxpr, length = params["jaxpr"], params["length"]
     n_consts, n_carry = _jax.scan_arity(params)
     consts, init = operands[:n_consts], operands[n_consts : n_consts + n_carry]
-    xs, length = operands[n_consts + n_carry :], params["length"]
     x_shapes = [aval.shape for aval in jaxpr.in_avals[n_consts + n_carry :]]
     y_shapes = [(length, *aval.shape) for aval in jaxpr.out_avals[n_carry:]]
-    settler = Settler("The scan's carry changed structure, or an input or output cannot be stacked")
 
-    def attempt() -> Outcome:
-        def body(carried: Outcome, x: list[Any]) -> tuple[Outcome, list[Any]]:
-            carry, extra = carried
-            settler.require_plain("xs", _misshapen(x, x_shapes))
-            if settler.changed:
-                return carried, []
-            results, extra = run(jaxpr, [*consts, *carry, *x], extra)
-            carry = settler.match("carry", forms(carry), results[:n_carry])
-            return (carry, extra), settler.apply("ys", results[n_carry:])
-
-        stacked = settler.apply("xs", xs)
-        leading = [{jax.typeof(leaf).shape[:1] for leaf in jax.tree.leaves(x)} for x in stacked]
-        settler.require_plain("xs", [i for i, sizes in enumerate(leading) if sizes - {(length,)}])
+    def body(carried: Outcome, x: list[Any]) -> tuple[Outcome, list[Any]]:
+        carry, extra = carried
+        settler.require_plain("xs", _misshapen(x, x_shapes))
         if settler.changed:
-            return [], extra
-        start = settler.apply("carry", init), extra
-        (carry, final), ys = lax.scan(
-            body, start, stacked, length, reverse=params["reverse"], unroll=params["unroll"]
-        )
-        settler.require_plain("ys", _misshapen(ys, y_shapes))
-        return [*carry, *ys], final
+            return carried, []
+        results, extra = run(jaxpr, [*consts, *carry, *x], extra)
+        carry = settler.match("carry", forms(carry), results[:n_carry])
+        return (carry, extra), settler.apply("ys", results[n_carry:])
 
-    return settler.settle(attempt)
+    xs = settler.apply("xs", operands[n_consts + n_carry :])
+    settler.require_plain("xs", [i for i, x in enumerate(xs) if not _has_rows(x, length)])
+    if settler.changed:
+        return [], extra
+    start = settler.apply("carry", init), extra
+    (carry, final), ys = lax.scan(
+        body, start, xs, length, reverse=params["reverse"], unroll=params["unroll"]
+    )
+    settler.require_plain("ys", _misshapen(ys, y_shapes))
+    return [*carry, *ys], final
+
+
+def _predicate(x: Any) -> Any:
+    """Which way to go. A Value that wraps one array need not materialise for this."""
+    try:
+        return plain(x)
+    except Exception:
+        leaves = jax.tree.leaves(x)
+        if is_elementwise(x) and [jax.typeof(leaf).dtype for leaf in leaves] == [aval_of(x).dtype]:
+            return leaves[0]
+        raise
+
+
+def _update_lanes(running: Any, old: Any, new: Any) -> Any:
+    """`new` in the lanes of a `vmap` whose loop still runs, and `old` in the others."""
+    mask = lax.broadcast_in_dim(running, aval_of(old).shape, range(running.ndim))
+    if is_elementwise(old) and jax.tree.structure(old) == jax.tree.structure(new):
+        return jax.tree.map(functools.partial(lax.select_n, mask), old, new)
+    return select(mask, old, new)
 
 
 def _while(
-    jaxpr: _jax.Jaxpr, params: Mapping[str, Any], run: Run, operands: list[Any], extra: Any
+    settler: Settler, run: Run, params: Mapping[str, Any], operands: list[Any], extra: Any
 ) -> Outcome:
     n_cond, n_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    settler = Settler("The while_loop's carry changed structure")
+    # Under `vmap` there is one predicate for each lane, which `lax.while_loop` does not take.
+    has_lanes = params["cond_jaxpr"].out_avals[0].shape != ()
+    if has_lanes and jax.tree.leaves(extra):
+        raise TypeError(
+            "A while_loop cannot carry one state for lanes that stop at different times."
+        )
 
-    def attempt() -> Outcome:
-        def predicate(carried: Outcome) -> Any:
-            (result,), _ = run(params["cond_jaxpr"], [*operands[:n_cond], *carried[0]], carried[1])
-            return plain(result)
+    def running(carried: Outcome) -> Any:
+        carry, extra = carried
+        (result,), _ = run(params["cond_jaxpr"], [*operands[:n_cond], *carry], extra)
+        return _predicate(result)
 
-        def body(carried: Outcome) -> Outcome:
-            results, extra = run(jaxpr, [*operands[n_cond:n_consts], *carried[0]], carried[1])
-            return settler.match("carry", forms(carried[0]), results), extra
+    def body(carried: Outcome) -> Outcome:
+        old, extra = carried
+        new, extra = run(params["body_jaxpr"], [*operands[n_cond:n_consts], *old], extra)
+        new = settler.match("carry", forms(old), new)
+        if has_lanes and not settler.changed:
+            new = list(map(functools.partial(_update_lanes, running(carried)), old, new))
+            new = settler.match("carry", forms(old), new)
+        return new, extra
 
-        return lax.while_loop(predicate, body, (settler.apply("carry", operands[n_consts:]), extra))
-
-    return settler.settle(attempt)
+    start = settler.apply("carry", operands[n_consts:]), extra
+    return lax.while_loop((lambda c: running(c).any()) if has_lanes else running, body, start)
 
 
 def _cond(
-    jaxpr: _jax.Jaxpr, params: Mapping[str, Any], run: Run, operands: list[Any], extra: Any
+    settler: Settler, run: Run, params: Mapping[str, Any], operands: list[Any], extra: Any
 ) -> Outcome:
     index, *args = operands
-    settler = Settler("The branches of a cond must give the same pytree structure")
+    expected = None  # The forms that the first arm gives.
 
-    def attempt() -> Outcome:
-        first: list[list[Any]] = []
+    def arm(jaxpr: _jax.Jaxpr) -> Outcome:
+        nonlocal expected
+        results, final = run(jaxpr, args, extra)
+        results = settler.apply("results", results)
+        if expected is None:
+            expected = forms(results)
+        return settler.match("results", expected, results), final
 
-        def branch(jaxpr: _jax.Jaxpr) -> Outcome:
-            results, final = run(jaxpr, args, extra)
-            results = settler.apply("results", results)
-            first.append(first[0] if first else forms(results))
-            return settler.match("results", first[0], results), final
-
-        arms = [functools.partial(branch, each) for each in (jaxpr, *params["branches"])]
-        if platforms := params.get("branches_platforms"):
-            named = {name: arm for names, arm in zip(platforms, arms) for name in names or ()}
-            return lax.platform_dependent(default=None if platforms[-1] else arms[-1], **named)
-        return lax.switch(plain(index), arms)
-
-    return settler.settle(attempt)
+    arms = [functools.partial(arm, jaxpr) for jaxpr in params["branches"]]
+    if platforms := params.get("branches_platforms"):
+        named = {name: each for names, each in zip(platforms, arms) for name in names or ()}
+        return lax.platform_dependent(default=None if platforms[-1] else arms[-1], **named)
+    # Between two arms the index is a predicate. Among more, it is a number that may have a scale.
+    return lax.switch(_predicate(index) if len(arms) == 2 else plain(index), arms)
 
 
 def _checkpoint(
-    jaxpr: _jax.Jaxpr, params: Mapping[str, Any], run: Run, operands: list[Any], extra: Any
+    settler: Settler, run: Run, params: Mapping[str, Any], operands: list[Any], extra: Any
 ) -> Outcome:
     prevent_cse = params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     if params["differentiated"] and prevent_cse:
         # This is the recomputation, which XLA would otherwise merge with the forward pass.
         operands = lax.optimization_barrier(operands)
-    body = functools.partial(run, jaxpr)
+    body = functools.partial(run, params["jaxpr"])
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])(operands, extra)
 
 
-# Each primitive's rule, and the parameter that holds its body.
-_RULES: dict[Primitive, tuple[Callable[..., Outcome], str]] = {
-    primitives.scan_p: (_scan, "jaxpr"),
-    primitives.while_p: (_while, "body_jaxpr"),
-    primitives.cond_p: (_cond, "branches"),
-    _jax.remat_p: (_checkpoint, "jaxpr"),
+class _Rule(NamedTuple):
+    attempt: Callable[..., Outcome]
+    body: str  # The parameter that holds the jaxpr, or for cond, the jaxprs.
+    others: str  # The other parameters that `attempt` honours.
+    problem: str = ""  # How an error starts, if a Value and an array cannot be reconciled.
+
+
+_RULES = {
+    primitives.scan_p: _Rule(
+        _scan,
+        body="jaxpr",
+        others="length reverse unroll num_consts num_carry ft_in ft_out",
+        problem="The scan's carry changed structure, or an input or output cannot be stacked",
+    ),
+    primitives.while_p: _Rule(
+        _while,
+        body="body_jaxpr",
+        others="cond_jaxpr cond_nconsts body_nconsts",
+        problem="The while_loop's carry changed structure",
+    ),
+    primitives.cond_p: _Rule(
+        _cond,
+        body="branches",
+        others="branches_platforms",
+        problem="The branches of a cond must give the same pytree structure",
+    ),
+    _jax.remat_p: _Rule(_checkpoint, body="jaxpr", others="prevent_cse differentiated policy"),
 }
 PRIMITIVES = tuple(_RULES)
 
 
 def bodies(primitive: Primitive, params: Mapping[str, Any]) -> tuple[_jax.Jaxpr, ...]:
     """The primitive's jaxprs. A while_loop's predicate comes after its body."""
-    body = params[_RULES[primitive][1]]
+    body = params[_RULES[primitive].body]
     if primitive is primitives.while_p:
         return body, params["cond_jaxpr"]
     return tuple(body) if primitive is primitives.cond_p else (body,)
 
 
-def _apply(jaxpr: _jax.Jaxpr, rule: Any, params: Any, run: Run, *args: Any) -> Outcome:
-    return rule(jaxpr, dict(params), run, *args)
+def _trace(
+    first: _jax.Jaxpr, primitive: Primitive, items: Any, run: Run, treedef: Any, avals: Any
+) -> Traced:
+    rule, params = _RULES[primitive], dict(items)
+    _jax.check_known(primitive, params, f"{rule.body} {rule.others}")
+    params[rule.body] = (first, *params[rule.body]) if primitive is primitives.cond_p else first
+    settler = Settler(rule.problem)
+    return settler.settle(functools.partial(rule.attempt, settler, run, params), treedef, avals)
 
 
 def rebuild(
     primitive: Primitive, params: Mapping[str, Any], run: Run, operands: Sequence[Any], extra: Any
 ) -> Outcome:
     """Applies a control-flow primitive, with `run` evaluating its bodies."""
-    rule, name = _RULES[primitive]
     # The cache holds the first body weakly, so it must not be in the key a second time.
     first, *others = bodies(primitive, params)
-    static = tuple({**params, name: tuple(others)}.items())
-    return call_staged(_apply, first, (rule, static, run), list(operands), extra)
+    items = tuple({**params, _RULES[primitive].body: tuple(others)}.items())
+    staged, leaves, structure = stage(_trace, first, (primitive, items, run), list(operands), extra)
+    return structure.unflatten(_jax.evaluate(staged, leaves))
 
 
 def _value_rule(primitive: Primitive) -> Callable[..., list[Any]]:

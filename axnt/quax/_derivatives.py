@@ -7,8 +7,9 @@ the same type. Elsewhere (LoRA's `w + a @ b`) tangents cross through `Value.diff
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,9 @@ from jax.extend.core.primitives import custom_jvp_call_p
 from jax.interpreters import ad
 
 from axnt.quax import _jax
+from axnt.quax._boxing import BoxingTrace
 from axnt.quax._linearity import check_linear, inexact_leaves, is_linear
 from axnt.quax._value import Value, aval_of, is_value, plain
-
-if TYPE_CHECKING:
-    from axnt.quax._interpreter import Interpreter
 
 _jax.hide_from_tracebacks(__file__)
 
@@ -49,7 +48,7 @@ def _instantiate(tangent: Any) -> Any:
     return jax.tree.map(fill, tangent)
 
 
-def _array_tangent(primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
+def _array_tangent(cls: type[BoxingTrace], primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
     """What the user's derivative should see, given the tangents of the leaves."""
     if not is_value(primal):
         return tangent if symbolic_zeros else _instantiate(tangent)
@@ -60,7 +59,7 @@ def _array_tangent(primal: Any, tangent: Any, symbolic_zeros: bool) -> Any:
         return ad.zeros_like_aval(aval)
     if is_linear(primal):
         if not _is_zero(tangent):
-            check_linear(primal)
+            check_linear(cls, primal)
         return _instantiate(tangent)
     return jax.jvp(_array_form, (primal,), (_instantiate(tangent),))[1]
 
@@ -82,9 +81,7 @@ def _outputs(results: Sequence[Any], operands: Sequence[Any] = ()) -> list[Any]:
     return [x if any(x is y for y in operands) or is_linear(x) else plain(x) for x in results]
 
 
-def _caller(
-    trace: "Interpreter", fun: Any, call: Any = _jax.call_again
-) -> Callable[..., list[Any]]:
+def _caller(trace: BoxingTrace, fun: Any, call: Any = _jax.call_again) -> Callable[..., list[Any]]:
     level, cls = trace.tag, type(trace)  # Holding the trace would keep its parent alive.
     return lambda *args: cls(level).call(lambda *boxed: call(fun, *boxed), args)
 
@@ -107,9 +104,9 @@ def _plain_only(call: Callable[..., list[Any]], original: Any) -> Any:
 
 
 def custom_jvp(
-    trace: "Interpreter", fun: Any, jvp: Any, operands: list[Any], *, symbolic_zeros: bool
+    trace: BoxingTrace, fun: Any, jvp: Any, operands: list[Any], *, symbolic_zeros: bool
 ) -> list[Any]:
-    call_fun, call_jvp = _caller(trace, fun), _caller(trace, jvp)
+    call_fun, call_jvp, cls = _caller(trace, fun), _caller(trace, jvp), type(trace)
     if not any(map(is_value, operands)):
         # Only closing over a Value makes this any work.
         with contextlib.suppress(_GaveValue):
@@ -121,19 +118,24 @@ def custom_jvp(
     def primal(*args: Any) -> list[Any]:
         return _outputs(call_fun(*args), args)
 
+    if _jax.is_eager(trace.parent_trace):  # Nothing can ask for the derivative.
+        return primal(*operands)
+
     def derivative(args: Sequence[Any], leaf_tangents: Sequence[Any]) -> tuple[Any, Any]:
-        tangents = [_array_tangent(x, t, symbolic_zeros) for x, t in zip(args, leaf_tangents)]
+        tangents = [_array_tangent(cls, x, t, symbolic_zeros) for x, t in zip(args, leaf_tangents)]
         results = call_jvp(*args, *tangents)
         half = len(results) // 2
+        # An argument that comes back with its own tangent keeps the tangents of its leaves.
         passed_on = {(id(x), id(t)): leaves for x, t, leaves in zip(args, tangents, leaf_tangents)}
-        pairs = []
+        outputs, output_tangents = [], []
         for x, t in zip(_outputs(results[:half], args), results[half:]):
             fitted = passed_on.get((id(x), id(t)))
             check_alike(x, t, "A custom_jvp gave a result and a tangent")
             if fitted is None and (_is_zero(t) or is_linear(x)):
                 fitted = _leaf_tangent(x, t)
-            pairs.append((plain(x), plain(t)) if fitted is None else (x, fitted))
-        return [x for x, _ in pairs], [t for _, t in pairs]
+            outputs.append(plain(x) if fitted is None else x)
+            output_tangents.append(plain(t) if fitted is None else fitted)
+        return outputs, output_tangents
 
     function = jax.custom_jvp(primal)
     function.defjvp(derivative, symbolic_zeros=True)
@@ -147,7 +149,7 @@ def _magnitude(cotangent: Any) -> Any:
     return leaves[0] if is_wrapper and is_linear(cotangent) else plain(cotangent)
 
 
-def _check_scales(cls: type["Interpreter"], pairs: Sequence[tuple[Any, Any]]) -> None:
+def _check_scales(cls: type[BoxingTrace], pairs: Sequence[tuple[Any, Any]]) -> None:
     """Refuses cotangents whose leaves are off by a factor, as when kilometres meet metres.
 
     A leaf's cotangent is right if each primal times its cotangent sums to the same type.
@@ -173,13 +175,13 @@ def _check_scales(cls: type["Interpreter"], pairs: Sequence[tuple[Any, Any]]) ->
         )
 
 
-def _leaf_cotangent(primal: Any, cotangent: Any) -> Any:
+def _leaf_cotangent(cls: type[BoxingTrace], primal: Any, cotangent: Any) -> Any:
     """The cotangents of the leaves of `primal`, given that of the array it stands for."""
     if primal is None:
         return _magnitude(cotangent)
     if not is_linear(primal):
         return jax.vjp(_array_form, primal)[1](_magnitude(cotangent))[0]
-    check_linear(primal)
+    check_linear(cls, primal)
     fitted = _leaf_tangent(primal, cotangent)
     if fitted is None:
         raise TypeError(
@@ -190,8 +192,13 @@ def _leaf_cotangent(primal: Any, cotangent: Any) -> Any:
     return fitted
 
 
+def _values_only(items: Sequence[Any]) -> list[Value | None]:
+    """The backward pass needs each Value for its type, and a plain array not at all."""
+    return [x if is_value(x) else None for x in items]
+
+
 def custom_vjp(
-    trace: "Interpreter",
+    trace: BoxingTrace,
     fun: Any,
     fwd: Any,
     bwd: Any,
@@ -206,22 +213,21 @@ def custom_vjp(
     def forward(*marked: Any) -> tuple[list[Any], Any]:
         args = [jax.tree.map(lambda leaf: leaf.value, x) for x in marked]
         perturbed = [any(leaf.perturbed for leaf in jax.tree.leaves(x)) for x in marked]
-        results = call_fwd(*(item for pair in zip(args, perturbed) for item in pair))
+        results = call_fwd(*itertools.chain(*zip(args, perturbed)))  # JAX interleaves the two.
         # JAX leaves out the residuals that are inputs, and lists which inputs those are.
         forwarded = out_trees()[2]
         count = forwarded.count(None)
         computed, outputs = iter(results[:count]), _outputs(results[count:])
         residuals = [next(computed) if i is None else args[i] for i in forwarded]
-        values = [[x if is_value(x) else None for x in group] for group in (args, outputs)]
-        return outputs, (residuals, *values)
+        return outputs, (residuals, _values_only(args), _values_only(outputs))
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         residuals, args, outputs = saved
-        given = [_array_tangent(x, ct, symbolic_zeros) for x, ct in zip(outputs, cotangents)]
+        given = [_array_tangent(cls, x, ct, symbolic_zeros) for x, ct in zip(outputs, cotangents)]
         results = call_bwd(*residuals, *given)
         _check_scales(cls, [*zip(outputs, given), *zip(args, results)])
         return tuple(
-            None if _is_zero(ct) else _leaf_cotangent(x, ct) for x, ct in zip(args, results)
+            None if _is_zero(ct) else _leaf_cotangent(cls, x, ct) for x, ct in zip(args, results)
         )
 
     function = jax.custom_vjp(lambda *args: _outputs(call_fun(*args)))

@@ -7,7 +7,8 @@ import jax
 from jax.extend.core import Primitive, set_current_trace
 
 from axnt.quax import _calls, _control_flow, _derivatives, _jax, _registry
-from axnt.quax._value import Value, aval_of, is_value
+from axnt.quax._boxing import BoxingTrace
+from axnt.quax._value import ARRAY_LIKE, is_value
 
 _jax.hide_from_tracebacks(__file__)
 
@@ -15,58 +16,22 @@ _jax.hide_from_tracebacks(__file__)
 BUILT_IN_RULES: dict[Primitive, Callable[..., Any]] = {**_calls.RULES, **_control_flow.VALUE_RULES}
 
 
-class _QuaxTracer(jax.core.Tracer):
-    __slots__ = ("value",)
-
-    def __init__(self, trace: "Interpreter", value: Value) -> None:
-        super().__init__(trace, aval_of(value))
-        self.value = value
-
-
-class _Level:
-    """What the re-entries of one interpreter share, so that they own each other's tracers."""
-
-    has_values = False
+def _several(primitive: Primitive, results: Any) -> Any:
+    # Iterating over one array would give its rows, and over a Value with `__getitem__`, never end.
+    if type(results) is not list and (is_value(results) or isinstance(results, ARRAY_LIKE)):
+        raise TypeError(
+            f"`{primitive}` has a list of results, but its rule gave a bare "
+            f"{type(results).__name__}. Return `[result]`, even if there is only one."
+        )
+    return results
 
 
-class Interpreter(jax.core.Trace):
+class Interpreter(BoxingTrace):
     """One level of dispatch. Rules run under the parent, which sees only the Values' leaves."""
-
-    def __init__(self, level: _Level | None = None) -> None:
-        super().__init__()
-        self.requires_low = False
-        self.parent_trace = _jax.current_trace()
-        self.tag = level or _Level()
 
     def intercepts(self, primitive: Primitive) -> bool:
         """Whether to dispatch `primitive` even when all of its operands are plain."""
         return False
-
-    def box(self, x: Any) -> Any:
-        """Disguises a Value as an array. Call it under the parent, since `aval` may bind."""
-        if is_value(x):
-            self.tag.has_values = True
-            return _QuaxTracer(self, x)
-        return x
-
-    def unbox(self, x: Any) -> Any:
-        return x.value if type(x) is _QuaxTracer and x._trace.tag is self.tag else x
-
-    def unbox_tree(self, tree: Any) -> Any:
-        return jax.tree.map(self.unbox, tree) if self.tag.has_values else tree
-
-    def call(self, fn: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
-        """Runs a function of flat arrays on operands that may be Values."""
-        boxed = [self.box(x) for x in operands]
-        with set_current_trace(self):
-            return [self.unbox(x) for x in fn(*boxed)]
-
-    @classmethod
-    def run(
-        cls, jaxpr: _jax.Jaxpr, operands: Sequence[Any], extra: Any = ()
-    ) -> tuple[list[Any], Any]:
-        """Runs the body of a higher-order primitive. Values have nothing `extra` to carry."""
-        return cls().call(lambda *args: _jax.evaluate(jaxpr, args), operands), extra
 
     def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
         if rule := _registry.find_rule(primitive, operands):
@@ -80,7 +45,9 @@ class Interpreter(jax.core.Trace):
             return self._forward(primitive, args, params)
         with set_current_trace(self.parent_trace):
             result = self.dispatch(primitive, [self.unbox(x) for x in args], params)
-            return [self.box(x) for x in result] if primitive.multiple_results else self.box(result)
+            if not primitive.multiple_results:
+                return self.box(result)
+            return [self.box(x) for x in _several(primitive, result)]
 
     def process_custom_jvp_call(
         self, primitive: Primitive, fun: Any, jvp: Any, args: Sequence[Any], /, **params: Any
@@ -110,8 +77,11 @@ class Interpreter(jax.core.Trace):
     def _process_functions(
         self, primitive: Primitive, rule: Callable[..., Any], functions: Any, args: Any, params: Any
     ) -> Any:
-        is_plain = _jax.is_activation(functions[0]) and not self._owns_any(args)
-        if not (self.intercepts(primitive) if is_plain else self._may_dispatch(primitive)):
+        if _jax.is_activation(functions[0]):  # It closes over nothing, so its operands decide.
+            dispatches = self._owns_any(args) or self.intercepts(primitive)
+        else:
+            dispatches = self._may_dispatch(primitive)
+        if not dispatches:
             return self._forward(primitive, args, {**params, "subfuns": functions})
         with set_current_trace(self.parent_trace):
             results = rule(self, *functions, [self.unbox(x) for x in args], **params)
@@ -120,13 +90,6 @@ class Interpreter(jax.core.Trace):
     def _may_dispatch(self, primitive: Primitive) -> bool:
         # Plain operands settle nothing here: a Python function can close over a Value.
         return self.tag.has_values or self.intercepts(primitive)
-
-    def _owns_any(self, args: Sequence[Any]) -> bool:
-        if self.tag.has_values:
-            for x in args:
-                if type(x) is _QuaxTracer and x._trace.tag is self.tag:
-                    return True
-        return False
 
     def _forward(self, primitive: Primitive, args: Sequence[Any], params: Any) -> Any:
         avals = tuple(map(jax.typeof, args))

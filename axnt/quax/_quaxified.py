@@ -7,7 +7,8 @@ import equinox as eqx
 import jax
 from jax.extend.core import Primitive, primitives, set_current_trace
 
-from axnt.quax import _calls, _control_flow, _jax, _registry
+from axnt.quax import _calls, _control_flow, _jax, _other_quax, _registry
+from axnt.quax._construction import QuickModule
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value, unchecked
 
@@ -27,6 +28,10 @@ HIGHER_ORDER = frozenset(
 )
 
 
+def _is_either_value(x: Any) -> bool:
+    return is_value(x) or _other_quax.is_value(x)
+
+
 class _Dispatcher(Interpreter):
     """Also honours rules written for plain arrays alone, at no cost while there are none."""
 
@@ -35,7 +40,7 @@ class _Dispatcher(Interpreter):
         return bool(ruled) and (primitive in ruled or primitive in HIGHER_ORDER)
 
 
-class Quaxified(eqx.Module, Generic[Fn]):
+class Quaxified(QuickModule, Generic[Fn]):
     """A function that takes Values. See `quaxify`."""
 
     fn: Fn
@@ -50,16 +55,17 @@ class Quaxified(eqx.Module, Generic[Fn]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, spec = (self.fn, args, kwargs), self.filter_spec
-        leaves, structure = jax.tree.flatten(call, is_leaf=is_value)
+        is_leaf = _is_either_value if _other_quax.value_class() else is_value
+        # With the default spec nothing is left out, and partitioning would double a call's cost.
+        chosen, rest = (call, None) if spec is True else eqx.partition(call, spec, is_leaf=is_leaf)
+        leaves, structure = jax.tree.flatten(chosen, is_leaf)
+        if is_leaf is _is_either_value:
+            _other_quax.refuse_values(leaves)
         if spec is True and not any(map(is_value, leaves)):
             return call[0](*args, **kwargs)
         trace = _Dispatcher()
-        if spec is True:
-            fn, args, kwargs = jax.tree.unflatten(structure, map(trace.box, leaves))
-        else:
-            chosen, rest = eqx.partition(call, spec, is_leaf=is_value)
-            boxed = jax.tree.map(trace.box, chosen, is_leaf=is_value)
-            fn, args, kwargs = eqx.combine(boxed, rest, is_leaf=is_value)
+        boxed = structure.unflatten(map(trace.box, leaves))
+        fn, args, kwargs = boxed if spec is True else eqx.combine(boxed, rest, is_leaf=is_leaf)
         with set_current_trace(trace):
             result = fn(*args, **kwargs)
         return trace.unbox_tree(result)

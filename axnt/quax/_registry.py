@@ -8,13 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import plum
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
+from axnt.quax import _jax, _other_quax
 from axnt.quax._value import Value, is_value
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+# These two serve the plum functions that rules call, as those of unxt and quaxed do. A rule's
+# operand may be a literal where they promise a `jax.Array`, and they would resolve each call anew.
+for _literal in _jax.LITERAL_TYPES:
+    plum.add_conversion_method(_literal, jax.Array, lambda obj: jnp.asarray(obj))
+jax.Array.__faithful__ = True  # type: ignore[attr-defined]
 
 
 def _members(hint: Any) -> tuple[Any, ...]:
@@ -28,8 +37,8 @@ def _needs_value(hint: Any) -> bool:
 
 
 def _decided_by_type(hint: Any) -> bool:
-    # plum distrusts `jax.Array` for its metaclass. `_Table.find` keys on what that checks.
-    return all(m in (jax.Array, jax.core.Tracer) or plum.is_faithful(m) for m in _members(hint))
+    # plum distrusts `Tracer` for its metaclass.
+    return all(m is jax.core.Tracer or plum.is_faithful(m) for m in _members(hint))
 
 
 @functools.cache
@@ -65,6 +74,7 @@ class _Table:
         return any(not any(map(_needs_value, s.types or (s.varargs,))) for s in signatures)
 
     def find(self, operands: Sequence[Any]) -> Callable[..., Any] | None:
+        # One class of tracer may stand for an array or for something else, so its type counts.
         key = tuple([type(x.aval if isinstance(x, jax.core.Tracer) else x) for x in operands])
         if key in self.found:
             return self.found[key]
@@ -101,6 +111,8 @@ def register(primitive: Primitive, /, *, precedence: int = 0) -> Callable[[Rule]
     table = _table(primitive)
 
     def decorate(rule: Rule) -> Rule:
+        for hint in getattr(rule, "__annotations__", {}).values():
+            _other_quax.refuse_annotation(_members(hint))
         table.function.register(rule, precedence=precedence)
         _forget_lookups(table)
         return rule

@@ -5,7 +5,7 @@ that, the Value is materialised.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,10 @@ from jax import lax
 from jax.interpreters import ad
 
 from axnt.quax import _jax, _registry
-from axnt.quax._staging import trace_flat
+from axnt.quax._staging import Traced, trace_flat
 from axnt.quax._value import is_value
 
 _jax.hide_from_tracebacks(__file__)
-
-T = TypeVar("T")
 
 
 class Form(NamedTuple):
@@ -38,16 +36,20 @@ def _form(value: Any) -> Form:
     return Form(structure, [jax.typeof(leaf) for leaf in leaves])
 
 
+def select(*operands: Any) -> Any:
+    """`lax.select_n`, by the rule or the `default` of the Values among its operands."""
+    if rule := _registry.find_rule(lax.select_n_p, operands):
+        return rule(*operands)
+    return _registry.find_default(operands)(lax.select_n_p, list(operands), {})
+
+
 def _promote(x: Any, form: Form) -> Any:
     """`x` in the given form, or as it is if the type's rules refuse, or give something else."""
     if is_value(x):
         return x
     try:
         operands = [np.False_, x, form.structure.unflatten(map(ad.zeros_like_aval, form.avals))]
-        if rule := _registry.find_rule(lax.select_n_p, operands):
-            picked = rule(*operands)
-        else:
-            picked = _registry.find_default(operands)(lax.select_n_p, operands, {})
+        picked = select(*operands)
     except Exception:
         return x
     return picked if jax.tree.structure(picked) == form.structure else x
@@ -62,13 +64,13 @@ class Settler:
         self.settled: dict[tuple[Hashable, int], Form | None] = {}
         self.changed = False
 
-    def settle(self, attempt: Callable[[], T]) -> T:
-        """Traces `attempt` until it changes nothing, and runs that last trace alone."""
+    def settle(self, attempt: Callable[..., Any], treedef: Any, avals: Sequence[Any]) -> Traced:
+        """Traces `attempt`, as `trace_flat` does, until it changes nothing."""
 
-        def finish() -> T | None:
+        def finish(*args: Any) -> Any:
             # Raising out of a body would leak its trace, so a misfit is left for JAX to refuse.
             try:
-                return attempt()
+                return attempt(*args)
             except TypeError:
                 if self.changed:
                     return None
@@ -76,9 +78,9 @@ class Settler:
 
         while True:
             self.changed = False
-            jaxpr, structure = trace_flat(finish, jax.tree.structure(()), ())
+            traced = trace_flat(finish, treedef, avals)
             if not self.changed:
-                return structure.unflatten(_jax.evaluate(jaxpr, ()))
+                return traced
 
     def require_plain(self, group: Hashable, positions: Sequence[int]) -> None:
         for i in positions:

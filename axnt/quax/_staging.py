@@ -4,16 +4,17 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.api_util import shaped_abstractify
 
 from axnt.quax import _jax, _registry
 
 _jax.hide_from_tracebacks(__file__)
 
+Traced = tuple[_jax.Jaxpr, Any]  # A jaxpr over leaves, and the structure of its result.
 
-def trace_flat(
-    fn: Callable[..., Any], treedef: Any, avals: Sequence[Any]
-) -> tuple[_jax.Jaxpr, Any]:
-    """The jaxpr of `fn(*arguments)` over their leaves, and the structure of its result."""
+
+def trace_flat(fn: Callable[..., Any], treedef: Any, avals: Sequence[Any]) -> Traced:
+    """Traces `fn(*arguments)`, given the structure of the arguments and the types of its leaves."""
     structures = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -21,28 +22,24 @@ def trace_flat(
         structures.append(structure)
         return results
 
-    return jax.make_jaxpr(flat)(*avals), structures[0]
+    return _jax.make_flat_jaxpr(flat, list(map(shaped_abstractify, avals))), structures[0]
 
 
 @_jax.weakref_lru_cache
 def _cached(
-    jaxpr: _jax.Jaxpr, fn: Any, static: Any, treedef: Any, avals: Any, rules_version: int
-) -> tuple[_jax.Jaxpr, Any]:
-    return trace_flat(lambda *args: fn(jaxpr, *static, *args), treedef, avals)
+    jaxpr: _jax.Jaxpr, trace: Any, static: Any, treedef: Any, avals: Any, rules_version: int
+) -> Traced:
+    return trace(jaxpr, *static, treedef, avals)
 
 
 def stage(
-    fn: Callable[..., Any], jaxpr: _jax.Jaxpr, static: tuple[Hashable, ...], *args: Any
+    trace: Callable[..., Traced], jaxpr: _jax.Jaxpr, static: tuple[Hashable, ...], *args: Any
 ) -> tuple[_jax.Jaxpr, list[Any], Any]:
-    """Traces `fn(jaxpr, *static, *args)`. Gives its jaxpr, inputs and output structure."""
-    leaves, treedef = jax.tree.flatten(args)
+    """Caches `trace(jaxpr, *static, treedef, avals)`, where the last two describe `args`.
+
+    Gives the traced jaxpr, the leaves to call it on, and the structure of its result.
+    """
+    leaves, treedef = jax.tree_util.tree_flatten(args)
     avals = tuple(map(jax.typeof, leaves))
-    staged, structure = _cached(jaxpr, fn, static, treedef, avals, _registry.version())
+    staged, structure = _cached(jaxpr, trace, static, treedef, avals, _registry.version())
     return staged, leaves, structure
-
-
-def call_staged(
-    fn: Callable[..., Any], jaxpr: _jax.Jaxpr, static: tuple[Hashable, ...], *args: Any
-) -> Any:
-    staged, leaves, structure = stage(fn, jaxpr, static, *args)
-    return structure.unflatten(_jax.evaluate(staged, leaves))

@@ -10,14 +10,19 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from axnt.quax import _jax
+from axnt.quax import _jax, _other_quax
+from axnt.quax._construction import QuickModule
 
 Module = TypeVar("Module", bound=eqx.Module)
 
 ARRAY_LIKE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, bool, int, float, complex)
 
 
-class Value(eqx.Module):
+# Equinox would make a bound method a module, which costs more than most rules do.
+_method = object.__getattribute__
+
+
+class Value(QuickModule):
     """An object that JAX code can use as if it were a JAX type. Most subclass `ArrayValue`."""
 
     @abc.abstractmethod
@@ -95,16 +100,20 @@ def is_value(x: object) -> bool:
 
 
 def plain(x: Any) -> Any:
-    return x.materialise() if is_value(x) else x
+    return _method(x, "materialise")() if is_value(x) else x
 
 
 def aval_of(x: Any) -> Any:
-    # Equinox would make the bound method a module, which costs more than most rules do.
-    return object.__getattribute__(x, "aval")() if is_value(x) else jax.typeof(x)
+    return _method(x, "aval")() if is_value(x) else jax.typeof(x)
+
+
+def is_elementwise(x: Any) -> bool:
+    """Whether `x` has leaves, and all of them have the shape of the array that it stands for."""
+    return {jax.typeof(leaf).shape for leaf in jax.tree.leaves(x)} == {aval_of(x).shape}
 
 
 def unchecked(cls: type[Module], **fields: Any) -> Module:
-    """Builds a module from fields known to be valid, without Equinox's slow constructor."""
+    """Builds a module from fields known to be valid, without its constructor and checks."""
     module = object.__new__(cls)
     vars(module).update(fields)
     return module
@@ -115,7 +124,7 @@ def _missed_boundary(value: Value) -> TypeError:
         f"Encountered Quax value of type {type(value)}. Pass it across a `quax.quaxify` boundary "
         "before using it: create it outside, and give it to the quaxified function as an "
         "argument, as in `quax.quaxify(lambda x, y: x + y)(value, other)`. A Value that is "
-        "created inside, or closed over, never becomes an array."
+        "created inside, or closed over, never becomes an array." + _other_quax.hint()
     )
 
 

@@ -28,6 +28,7 @@ class Sticky(Wrapper):
 
     @staticmethod
     def default(primitive, values, params):
+        assert "_prim" not in params, "A hijax primitive hides its body from the rules."
         result = primitive.bind(
             *[x.array if isinstance(x, Sticky) else x for x in values], **params
         )

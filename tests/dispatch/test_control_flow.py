@@ -216,3 +216,51 @@ def test_checkpoint_still_recomputes():
 
     assert_close(bare(jax.grad(loss)(Sticky(X))), jnp.cos(jnp.sin(X)) * jnp.cos(X))
     assert str(jax.make_jaxpr(jax.grad(loss))(Sticky(X))).count("= sin") == 3
+
+
+def double_until(x, limit):
+    return lax.while_loop(lambda c: c[0] < limit, lambda c: (c[0] + c[0], c[1] + 1), (x, 0))
+
+
+@every_way
+@pytest.mark.parametrize("wrap", [Sticky, Wrapper, lambda x: Unitful(x, meters)])
+@pytest.mark.parametrize("lanes", [(), (3,), (2, 3)])
+def test_while_loop_whose_lanes_stop_at_different_times(run, wrap, lanes):
+    program = double_until
+    for _ in lanes:
+        program = jax.vmap(program)
+    start, limits = jnp.ones(lanes), jnp.exp(2 * jnp.abs(normal(4, *lanes)))
+    result = run(program)(wrap(start), wrap(limits))
+    assert_close(bare(result), program(start, limits))
+    assert isinstance(result[0], jax.Array if wrap is Wrapper else type(wrap(start)))
+
+
+@both_ways
+def test_lanes_of_a_value_whose_leaves_do_not_follow_them(run):
+    class Scaled(Wrapper):
+        scale: jax.Array
+
+        def materialise(self):
+            return self.array * self.scale
+
+    @quax.register(lax.add_p)
+    def add_scaled(x: Scaled, y: Scaled):
+        assert x is y
+        return Scaled(x.array, 2 * x.scale)
+
+    program, x, limits = jax.vmap(double_until), jnp.ones(3), jnp.array([2.0, 30.0, 9.0])
+    assert_close(run(program)(Scaled(x, jnp.float32(1)), limits), program(x, limits))
+
+
+@every_way
+@pytest.mark.parametrize("x", [1.0, -1.0])
+def test_cond_on_a_value_that_refuses_to_materialise(run, x):
+    def program(x):
+        return lax.cond(x > 0, jnp.sin, jnp.cos, x)
+
+    assert_close(run(program)(Sticky(jnp.float32(x))).array, program(jnp.float32(x)))
+
+
+def test_switch_needs_a_plain_index():
+    with pytest.raises(ValueError, match="Refusing to materialise"):
+        quax.quaxify(lambda i: lax.switch(i, [jnp.sin] * 3, X))(Sticky(jnp.int32(1)))

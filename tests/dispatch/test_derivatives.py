@@ -305,3 +305,23 @@ def test_a_type_that_its_rules_show_to_be_non_linear_needs_a_form(product, wrap,
         gradient(stored_logarithm(*rule, has_form=False))
     expected = jax.grad(lambda log: total(product(W, jnp.exp(log))))(X)
     assert_close(bare(gradient(stored_logarithm(*rule, has_form=True))), expected)
+
+
+def cube_root(x):
+    def bisect(f, guess):  # Its own derivative is zero.
+        def halve(i, low):
+            middle = low + 2.0**-i
+            return jnp.where(f(middle) < 0, middle, low)
+
+        return lax.fori_loop(-2, 20, halve, guess)
+
+    return lax.custom_root(lambda y: y**3 - x, 0.0, bisect, lambda g, y: y / g(1.0))
+
+
+@every_way
+@pytest.mark.parametrize("fn", [lambda x: jnp.frexp(x)[0], lambda x: jnp.ldexp(x, 3), cube_root])
+def test_hijax_primitives_of_jax_keep_their_derivatives(run, fn):
+    x = jnp.float32(5)
+    assert isinstance(run(fn)(Sticky(x)), Sticky)
+    outside = jax.grad(lambda x: bare(quax.quaxify(fn)(x)))(Sticky(x))
+    assert_close(bare([outside, run(jax.grad(fn))(Sticky(x))]), [jax.grad(fn)(x)] * 2, 1e-4)

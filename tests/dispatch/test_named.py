@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from dispatch.support import bare, every_way, normal
+from dispatch.support import Sticky, bare, every_way, normal
 from jax import lax
 from support import assert_close
 
@@ -85,3 +85,14 @@ def test_array_may_be_a_value():
 def test_vmap_may_not_slice_a_named_axis_away():
     with pytest.raises(ValueError, match="does not fit the axes"):
         jax.vmap(quax.quaxify(lambda x: x + x))(MATRIX)
+
+
+@every_way
+@pytest.mark.parametrize("op", [lax.add, lax.sub, lax.mul])
+def test_scalar_of_another_type(run, op):
+    axes, two = (Axis(3), Axis(3)), jnp.float32(2)
+    results = run(lambda x, y: (op(x, y), op(y, x)))(NamedArray(X, axes), Sticky(two))
+    assert [(x.axes, type(x.array)) for x in results] == [(axes, Sticky)] * 2
+    assert_close(bare(results), (op(X, two), op(two, X)))
+    with pytest.raises(ValueError, match="Cannot broadcast named axes"):
+        run(op)(NamedArray(X, axes), Sticky(X))

@@ -330,3 +330,37 @@ for name in [*quax.examples.__all__, "hijax"]:
 print(_registry.version() > 0, len(_registry.primitives_with_plain_rules()))
 """
     assert run_python(code).split() == ["0", "True", "0"]
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, jnp.asarray])
+def test_rule_that_forgets_its_list(wrap):
+    Fresh = new_type()
+
+    @quax.register(lax.sort_p)
+    def sort_fresh(x: Fresh, **params):
+        return wrap(x.array)
+
+    with pytest.raises(TypeError, match=r"`sort` has a list of results.*Return `\[result\]`"):
+        quax.quaxify(lax.sort)(Fresh(X[None]))
+
+
+@pytest.mark.parametrize("literal", [2, 2.0, 2j, np.float32([2])])
+def test_plum_converts_a_literal_operand_to_an_array(literal):
+    Fresh, seen = new_type(), []
+
+    @quax.register(lax.add_p)
+    def add_fresh_literal(x: Fresh, y: ArrayLike):
+        seen.append(plum.convert(y, jax.Array))
+        return x
+
+    quax.quaxify(lambda x: lax.add_p.bind(x, literal))(Fresh(X))
+    assert isinstance(seen[0], jax.Array)
+    assert_close(seen, [jnp.asarray(literal)])
+
+
+def test_plum_may_cache_on_arrays():
+    assert plum.is_faithful(jax.Array | Wrapper)
+
+
+def test_version_is_that_of_the_api():
+    assert quax.__version__ == "0.4.6"

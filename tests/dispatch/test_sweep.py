@@ -56,6 +56,9 @@ CASES = {
     "iterate": (lambda a: [row * 2 for row in a], (A,)),
     "interp": (lambda v: jnp.interp(v, jnp.arange(3.0), v), (V,)),
     "unique": (lambda i: jnp.unique(i, size=2), (INTS,)),
+    "nonzero": (lambda i: jnp.nonzero(i, size=2), (INTS,)),
+    "ldexp": (jnp.ldexp, (V, INTS)),
+    "digitize": (lambda v: jnp.digitize(v, jnp.arange(-1.0, 2)), (V,)),
     "top_k": (lambda b: lax.top_k(b, 2), (B,)),
     "bitcast": (lambda v: lax.bitcast_convert_type(v, jnp.int32), (V,)),
     "conv": (lambda a, b: lax.conv(a[None, None], b[None, None], (1, 1), "SAME"), (A, B)),
@@ -63,13 +66,13 @@ CASES = {
     "window": (lambda b: lax.reduce_window(b, -jnp.inf, lax.max, (2, 2), (1, 1), "VALID"), (B,)),
     "associative_scan": (lambda v: lax.associative_scan(jnp.add, v), (V,)),
     "map": (lambda b: lax.map(jnp.sum, b), (B,)),
-    "switch": (lambda i, v: lax.switch(i[2], [jnp.sin, jnp.cos], v), (INTS, V)),
+    "switch": (lambda i, v: lax.switch(i[2], [jnp.sin, jnp.cos, jnp.tan], v), (INTS, V)),
     "device_put": (jax.device_put, (V,)),
     "random": (lambda v: v + jax.random.normal(jax.random.key(0), (3,)), (V,)),
     "callback": (lambda v: jax.pure_callback(lambda x: x * 2, V, v), (V,)),
 }
-# Control flow asks these for a plain predicate.
-NEED_TO_MATERIALISE = {"switch", "jax.numpy.gcd"}
+# Among more than two arms, the index has to be plain.
+NEED_TO_MATERIALISE = {"switch"}
 
 
 @pytest.mark.parametrize("name", CASES)

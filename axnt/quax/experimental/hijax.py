@@ -19,7 +19,7 @@ from jax.experimental.hijax import (
 )
 from jax.extend.core import Primitive
 
-from axnt.quax._jax import HiPrim, MappingSpec
+from axnt.quax import _jax
 from axnt.quax._registry import register_mixed, tolerant
 from axnt.quax._value import ArrayValue
 
@@ -43,6 +43,9 @@ __all__ = [
 HIJAX_FLOOR = (0, 10, 2)
 """The oldest version of JAX that this module supports, to compare with `jax.__version_info__`."""
 
+HiPrim: Any
+MappingSpec: Any
+HiPrim, MappingSpec = _jax.hijax_classes()
 VJPHiPrimitive = HiPrim
 
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 from axnt.quax.examples.hijax import _operations as ops
-from axnt.quax.examples.hijax._types import LeadingAxis, Powers, as_powers
+from axnt.quax.examples.hijax._types import Add, Attach, LeadingAxis, Powers, as_powers, magnitude
 from axnt.quax.examples.unitful._units import Dimension, as_units, kilograms, meters, seconds
 from axnt.quax.experimental.hijax import HiValue, register_rules
 
@@ -27,12 +27,12 @@ class Unitful(HiValue):
         self, array: jax.typing.ArrayLike, units: Dimension | Mapping[Dimension, int] | Powers
     ) -> None:
         powers = as_powers(as_units(dict(units) if isinstance(units, tuple) else units))
-        self.leaf = ops.Attach.of(jnp.asarray(array), units=powers)
+        self.leaf = Attach.of(jnp.asarray(array), units=powers)
 
     @property
     def array(self) -> jax.Array:
         """The magnitudes, as a plain array that can be differentiated."""
-        return ops.magnitude(self.leaf)
+        return magnitude(self.leaf)
 
     @property
     def units(self) -> Powers:
@@ -43,9 +43,9 @@ class Unitful(HiValue):
 register_rules(
     Unitful,
     {
-        lax.add_p: ops.Add.of,
-        primitives.add_jaxvals_p: ops.Add.of,
-        lax.sub_p: lambda x, y: ops.Add.of(x, ops.Neg.of(y)),
+        lax.add_p: Add.of,
+        primitives.add_jaxvals_p: Add.of,
+        lax.sub_p: lambda x, y: Add.of(x, ops.Neg.of(y)),
         lax.neg_p: ops.Neg.of,
         lax.mul_p: lambda x, y: ops.Mul.of(x, y),
         lax.div_p: ops.Div.of,

@@ -69,9 +69,9 @@ class NamedArray(quax.ArrayValue, Generic[Array]):
 
 
 def _elementwise(primitive: Primitive, *operands: Any, **params: Any) -> NamedArray:
-    names: list[Any] = [x.axes if isinstance(x, NamedArray) else jnp.shape(x) for x in operands]
-    distinct = set(names) - {()}
-    if len(distinct) > 1 or any(jnp.shape(x) for x in operands if not isinstance(x, NamedArray)):
+    names: list[Any] = [x.axes if isinstance(x, NamedArray) else aval_of(x).shape for x in operands]
+    unnamed = [aval_of(x) for x in operands if not isinstance(x, NamedArray)]
+    if len(set(names) - {()}) > 1 or any(aval.ndim for aval in unnamed):
         raise ValueError(
             f"Cannot broadcast named axes {names[0]} and {names[1]}. Both operands need the same "
             "axes in the same order, unless one is a scalar."
@@ -80,8 +80,21 @@ def _elementwise(primitive: Primitive, *operands: Any, **params: Any) -> NamedAr
     return NamedArray(redispatch(primitive, *arrays, **params), max(names, key=len))
 
 
+def _register_elementwise(primitive: Primitive) -> None:
+    register_mixed(primitive, NamedArray, functools.partial(_elementwise, primitive))
+
+    # A rule that the other type has for this pair comes first.
+    @quax.register(primitive, precedence=-1)
+    def binary_named_value(x: NamedArray, y: quax.ArrayValue, **params: Any) -> NamedArray:
+        return _elementwise(primitive, x, y, **params)
+
+    @quax.register(primitive, precedence=-1)
+    def binary_value_named(x: quax.ArrayValue, y: NamedArray, **params: Any) -> NamedArray:
+        return _elementwise(primitive, x, y, **params)
+
+
 for _primitive in (lax.add_p, lax.sub_p, lax.mul_p):
-    register_mixed(_primitive, NamedArray, functools.partial(_elementwise, _primitive))
+    _register_elementwise(_primitive)
 
 
 @quax.register(lax.convert_element_type_p)

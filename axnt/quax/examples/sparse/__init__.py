@@ -78,6 +78,14 @@ def _dense(x: BCOO) -> jax.Array:
     return jnp.zeros(x.shape, x.dtype).at[_positions(x)].add(x.data)
 
 
+@jax.jit
+def _add_to_dense(x: BCOO, y: Any) -> jax.Array:
+    """Adds the entries into `y`, which takes one pass over a dense array and one eager call."""
+    if jnp.broadcast_shapes(x.shape, y.shape) != x.shape:
+        return lax.add(_dense(x), y)
+    return jnp.broadcast_to(y.astype(x.dtype), x.shape).at[_positions(x)].add(x.data)
+
+
 def _broadcast(x: BCOO, shape: tuple[int, ...]) -> BCOO:
     n_batch = len(shape) - len(x._sparse_shape)
     if shape[n_batch:] != x._sparse_shape:
@@ -117,7 +125,7 @@ def add_bcoo_bcoo(x: BCOO, y: BCOO) -> BCOO:
 
 @quax.register(lax.add_p)
 def add_bcoo_dense(x: BCOO, y: ArrayLike) -> jax.Array:
-    return lax.add(_dense(x), y)
+    return _add_to_dense(x, y)
 
 
 @quax.register(lax.add_p)

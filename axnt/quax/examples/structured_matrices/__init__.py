@@ -10,7 +10,7 @@ from jax import lax
 
 from axnt import quax
 from axnt.quax._value import aval_of
-from axnt.quax.examples._contraction import EXTRA, arrange, contract, label_axes
+from axnt.quax.examples._contraction import arrange, contract, label_axes
 from axnt.quax.examples._shared import check_may_materialise, redispatch
 
 __all__ = ["TridiagonalMatrix"]
@@ -76,13 +76,18 @@ def dot_general_tridiagonal_any(lhs: TridiagonalMatrix, rhs: Any, **params: Any)
     *batch, row, column = labels
     if column in wanted or row in rhs_labels:
         return redispatch(lax.dot_general_p, lhs.materialise(), rhs, **params)
-    band = jnp.stack(_by_row(lhs), axis=-1), [*batch, row, EXTRA]
     axis = rhs_labels.index(column)
     rhs_labels[axis] = row
 
+    def times(diagonal: jax.Array, x: jax.Array) -> jax.Array:
+        product = contract((diagonal, [*batch, row]), (x, rhs_labels), wanted, params)
+        return arrange(product, wanted)
+
     def multiply(x: jax.Array) -> jax.Array:
-        # Row i of the band meets entries i - 1, i and i + 1.
-        neighbours = jnp.stack([_pad(x, axis, 1, -1), x, _pad(x, axis, -1, 1)], axis=-1)
-        return arrange(contract(band, (neighbours, [*rhs_labels, EXTRA]), wanted, params), wanted)
+        # Row i meets entries i - 1, i and i + 1. XLA fuses the three terms into one pass.
+        below = times(lhs.lower_diag, lax.slice_in_dim(x, 0, -1, axis=axis))
+        above = times(lhs.upper_diag, lax.slice_in_dim(x, 1, None, axis=axis))
+        rows = wanted.index(row)
+        return times(lhs.main_diag, x) + _pad(below, rows, 1, 0) + _pad(above, rows, 0, 1)
 
     return quax.quaxify(multiply)(rhs)

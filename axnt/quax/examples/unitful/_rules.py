@@ -136,8 +136,14 @@ def _apply(primitive: Primitive, law: Law, /, *operands: Any, **params: Any) -> 
     return list(map(_attach, result, units if isinstance(units, list) else [units] * len(result)))
 
 
+def _primitive_named(name: str) -> Primitive | None:
+    """None if JAX lacks it. Under a new name it has no rule, so a `Unitful` refuses it."""
+    for home in (lax, primitives, _jax):
+        if primitive := getattr(home, f"{name}_p", None):
+            return primitive
+    return None
+
+
 for _names, _law in _LAWS.items():
-    for _name in _names.split():
-        _homes = (getattr(home, f"{_name}_p", None) for home in (lax, primitives, _jax))
-        if _primitive := next(filter(None, _homes), None):
-            register_mixed(_primitive, Unitful, functools.partial(_apply, _primitive, _law))
+    for _primitive in filter(None, map(_primitive_named, _names.split())):
+        register_mixed(_primitive, Unitful, functools.partial(_apply, _primitive, _law))
