@@ -31,15 +31,16 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
 
-wheel-check:
-	$(PYTHON) tests/check_install.py
+wheel-check: $(VENV)/.dev
+	$(BIN)/python tests/check_install.py
 
 # The peers include the published axnt and quax, so they get an environment of their own.
 $(VENV)-peers/.peers: $(VENV)/.dev
 	$(BIN)/pip install --quiet matplotlib
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $$($(BIN)/pip freeze | grep -i '^jax[=l_-]') \
-		axnt quax flax dm-haiku ninjax equinox
+		axnt quax flax dm-haiku ninjax equinox \
+		$$($(BIN)/pip freeze | grep -iE '^(unxt|quaxed|quax.blocks)==')
 	touch $@
 
 bench: $(VENV)-peers/.peers

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import pickle
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -35,6 +36,21 @@ class _Alias:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(f"axnt.{module.__name__}")
+
+
+class Unpickler(pickle.Unpickler):
+    """Loads the classes that a pickle names as `quax.…` from axnt, whichever `import quax` gives.
+
+    Example:
+        ```python
+        with open("state.pickle", "rb") as file:
+            state = axnt.quax.Unpickler(file).load()
+        ```
+    """
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        is_quax = module.partition(".")[0] == "quax"
+        return super().find_class(f"axnt.{module}" if is_quax else module, name)
 
 
 def install() -> None:

@@ -5,6 +5,7 @@ body as `run(jaxpr, operands, extra) -> (results, extra)`, and threads the pytre
 empty for `quaxify`, the state for axnt. A rule is one attempt; its `Settler` may ask for another.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -74,6 +75,15 @@ def _predicate(x: Any) -> Any:
         raise
 
 
+def _index(run: Run, x: Any, count: int) -> Any:
+    """Which of several arms to take. A leaf may be scaled, so the Value's own rules compare it."""
+    with contextlib.suppress(Exception):
+        return plain(x)
+    comparisons = _jax.make_flat_jaxpr(lambda i: [i >= n for n in range(1, count)], [aval_of(x)])
+    reached, _ = run(comparisons, [x], ())
+    return sum(_predicate(each).astype(int) for each in reached)
+
+
 def _update_lanes(running: Any, old: Any, new: Any) -> Any:
     """`new` in the lanes of a `vmap` whose loop still runs, and `old` in the others."""
     mask = lax.broadcast_in_dim(running, aval_of(old).shape, range(running.ndim))
@@ -129,8 +139,7 @@ def _cond(
     if platforms := params.get("branches_platforms"):
         named = {name: each for names, each in zip(platforms, arms) for name in names or ()}
         return lax.platform_dependent(default=None if platforms[-1] else arms[-1], **named)
-    # Between two arms the index is a predicate. Among more, it is a number that may have a scale.
-    return lax.switch(_predicate(index) if len(arms) == 2 else plain(index), arms)
+    return lax.switch(_predicate(index) if len(arms) == 2 else _index(run, index, len(arms)), arms)
 
 
 def _checkpoint(

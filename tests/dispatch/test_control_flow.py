@@ -261,6 +261,20 @@ def test_cond_on_a_value_that_refuses_to_materialise(run, x):
     assert_close(run(program)(Sticky(jnp.float32(x))).array, program(jnp.float32(x)))
 
 
-def test_switch_needs_a_plain_index():
-    with pytest.raises(ValueError, match="Refusing to materialise"):
-        quax.quaxify(lambda i: lax.switch(i, [jnp.sin] * 3, X))(Sticky(jnp.int32(1)))
+@both_ways
+def test_switch_on_a_value_whose_leaf_is_not_the_index(run):
+    class Shifted(Wrapper):
+        def materialise(self):
+            raise ValueError("Refusing to materialise.")
+
+        @staticmethod
+        def default(primitive, values, params):
+            numbers = [x.array + 1 if isinstance(x, Shifted) else x for x in values]
+            result = primitive.bind(*numbers, **params)
+            return result if result.dtype == bool else Shifted(result - 1)
+
+    def program(i):
+        return lax.switch(i, [jnp.sin, jnp.cos, jnp.exp], X)
+
+    for i in range(-1, 4):
+        assert_close(run(program)(Shifted(jnp.int32(i - 1))), program(i))

@@ -67,34 +67,30 @@ CASES = {
     "associative_scan": (lambda v: lax.associative_scan(jnp.add, v), (V,)),
     "map": (lambda b: lax.map(jnp.sum, b), (B,)),
     "switch": (lambda i, v: lax.switch(i[2], [jnp.sin, jnp.cos, jnp.tan], v), (INTS, V)),
+    "piecewise": (lambda v: jnp.piecewise(v, [v < 0, v > 1], [jnp.sin, 1.0, jnp.cos]), (V,)),
     "device_put": (jax.device_put, (V,)),
     "random": (lambda v: v + jax.random.normal(jax.random.key(0), (3,)), (V,)),
     "callback": (lambda v: jax.pure_callback(lambda x: x * 2, V, v), (V,)),
 }
-# Among more than two arms, the index has to be plain.
-NEED_TO_MATERIALISE = {"switch"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_wrapped_matches_plain(name):
     fn, args = CASES[name]
-    types = [Wrapper] if name in NEED_TO_MATERIALISE else [Wrapper, Sticky]
 
     # One compilation for all three keeps the sweep quick.
     @jax.jit
     def run(*args):
-        return fn(*args), [quax.quaxify(fn)(*map(cls, args)) for cls in types]
+        return fn(*args), [quax.quaxify(fn)(*map(cls, args)) for cls in (Wrapper, Sticky)]
 
     expected, results = run(*args)
     for result in results:
         assert_close(bare(result), expected)
-    if Sticky in types:
-        assert isinstance(jax.tree.leaves(results[1], lambda x: isinstance(x, Sticky))[0], Sticky)
+    assert isinstance(jax.tree.leaves(results[1], lambda x: isinstance(x, Sticky))[0], Sticky)
 
 
 @pytest.mark.usefixtures("no_leak_check")
 @pytest.mark.parametrize("name", list(CASES)[::6])
 def test_wrapped_matches_plain_eagerly(name):
     fn, args = CASES[name]
-    cls = Wrapper if name in NEED_TO_MATERIALISE else Sticky
-    assert_close(bare(quax.quaxify(fn)(*map(cls, args))), fn(*args))
+    assert_close(bare(quax.quaxify(fn)(*map(Sticky, args))), fn(*args))
