@@ -93,7 +93,7 @@ class Environment:
         self.run("-m", "pip", "--quiet", "--disable-pip-version-check", *arguments)
 
     def check_types(self):
-        """Each checker must follow `import quax` far enough to fault the last line, and no other."""
+        """Each must follow `import quax` far enough to fault the last line, and no other."""
         Path(self.folder, "typed.py").write_text(TYPED)
         for checker in (["mypy", "--python-executable"], ["pyright", "--pythonpath"]):
             command = [sys.executable, "-m", *checker, self.python, "typed.py"]
