@@ -1,5 +1,6 @@
 """Stateful JAX: write code that updates named state, and get pure steps from it."""
 
+from axnt._export.quantised import quantise
 from axnt._implicit import Boundary, implicit, unwrap
 from axnt._init import init
 from axnt._managed import managed
@@ -17,6 +18,7 @@ __all__ = [
     "init",
     "managed",
     "pack",
+    "quantise",
     "restores",
     "serialise_filter",
     "unpack",
