@@ -114,8 +114,9 @@ def quantise_array(
         for start in range(0, len(blocks), len(chunk)):
             count = min(len(chunk), len(blocks) - start)
             chunk[:count] = blocks[start : start + count]
-            for whole, part in zip((codes, scales), _quantise_blocks(chunk, bits)):
-                whole[start : start + count] = np.asarray(part)[:count]
+            new_codes, new_scales = jax.device_get(_quantise_blocks(chunk, bits))
+            codes[start : start + count] = new_codes[:count]
+            scales[start : start + count] = new_scales[:count]
     if not (np.abs(scales) <= np.finfo(np.float16).max).all():
         raise ValueError(
             "It holds a NaN, an infinity or a value too large for a float16 scale. If it is a "
@@ -147,14 +148,14 @@ def _quantise_blocks(blocks: jax.Array, bits: int) -> tuple[jax.Array, jax.Array
     # relies on are clipped, and SmolLM2 strays a fifth further from its unquantised self.
     importance = jnp.abs(unit)
 
-    def attempt(_: None, overshoot: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
+    def attempt(overshoot: jax.Array) -> tuple[jax.Array, jax.Array]:
         codes = codes_for(unit * (lowest - overshoot))
         agreement = (importance * codes * unit).sum(0)
         energy = (importance * codes * codes).sum(0)
         fitted = agreement / jnp.maximum(energy, 1)  # The least-squares scale for these codes.
-        return None, (fitted, fitted * agreement)
+        return fitted, fitted * agreement
 
-    _, (fitted, error_removed) = lax.scan(attempt, None, np.float32(_OVERSHOOTS))
+    fitted, error_removed = lax.map(attempt, jnp.array(_OVERSHOOTS, jnp.float32))
     best = jnp.take_along_axis(fitted, error_removed.argmax(0)[None], axis=0)[0]
     scales = _to_half(peak * best)
     codes = codes_for(blocks / jnp.where(scales == 0, 1, scales)[:, None])

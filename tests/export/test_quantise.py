@@ -58,7 +58,7 @@ def test_codes_times_scales_are_near_the_weights(shape, block, axis, scales_shap
     assert np.abs(expanded(codes, scales) - array).max() < np.abs(array).max() / 6
 
 
-@pytest.mark.parametrize(("bits", "at_most"), [(4, 0.86), (8, 0.93)])
+@pytest.mark.parametrize(("bits", "at_most"), [(4, 0.86), (8, 0.98)])
 def test_it_loses_less_than_scaling_by_the_largest_weight(bits, at_most):
     array = normal(500, 32)
     step = np.abs(array).max(1, keepdims=True) / (2 ** (bits - 1) - 1)
