@@ -127,3 +127,18 @@ def test_tridiagonal_materialises_only_if_allowed(fn):
 def test_diagonals_must_agree(lower):
     with pytest.raises(ValueError, match="The diagonals need"):
         TridiagonalMatrix(lower, jnp.ones(3), jnp.ones(2))
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_tridiagonal_with_few_rows(n):
+    lower, main, upper, x = normal(n, 4, n)
+    dense = jnp.diag(lower[1:], -1) + jnp.diag(main) + jnp.diag(upper[1:], 1)
+    matrix = TridiagonalMatrix(lower[1:], main, upper[1:])
+    assert_close(quax.quaxify(jnp.matmul)(matrix, x), dense @ x)
+
+
+@pytest.mark.parametrize(("rows", "other"), [(2, (2, 3)), (2, (1, 3)), (2, ()), (1, (2, 3))])
+def test_sparse_plus_dense_that_broadcasts(rows, other):
+    data, indices = normal(0, rows, 2), jnp.ones((rows, 2, 1), int)
+    dense, y = jnp.zeros((rows, 3)).at[:, 1].set(data.sum(1)), normal(1, *other)
+    assert_close(quax.quaxify(lax.add)(BCOO(data, indices, (rows, 3)), y), dense + y)
