@@ -8,9 +8,9 @@ import jax
 import jax.extend.mlir
 import jax.numpy as jnp
 from jax.interpreters.mlir import make_ir_context
-from stablehlo_coreml import build_pass_pipeline, convert
+from stablehlo_coreml import convert
 
-from axnt import implicit, restores
+from axnt import coreml, implicit, restores
 
 smoothed: jax.Array
 
@@ -28,13 +28,11 @@ module = jax.extend.mlir.deserialize_portable_artifact(
     exported.mlir_module_serialized, context=make_ir_context()
 )
 program = convert(module, ct.target.iOS18, states=step.cml_state_specs())
-pipeline = build_pass_pipeline()
-pipeline.remove_passes({"common::add_int16_cast", "common::canonicalize_inplace_pattern"})
 model = ct.convert(
     program,
     source="milinternal",
     minimum_deployment_target=ct.target.iOS18,
-    pass_pipeline=pipeline,
+    pass_pipeline=coreml.pass_pipeline(),  # Without the passes that change results.
     skip_model_load=True,
 )
 model.save("smoother.mlpackage")

@@ -1,69 +1,100 @@
-"""Holds each dtype in float16 tensors, the only state Core ML has. Zeros always decode to zero."""
+"""Holds each dtype in float16 tensors, the only state Core ML has. Zeros always decode to zero.
+
+A device may compute with more precision than is declared, so no encoding counts on a cast to round.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
+
+from axnt._export.graph.node import FLOAT16, FLOAT32, INT32, Node, apply, cast, select
+from axnt._export.passes.expansions import power_of_two, rough_exponent
 
 _LIMB = 2048  # float16 holds every integer up to here.
+# A float32 is a mantissa near 2**10 times a power of two in this range.
+_LOWEST, _HIGHEST, _MANTISSA_BITS = -126, 117, 10
 
 
 class Encoding(NamedTuple):
+    """`encode` takes a float32 or int32, unless there is one part. `read` is `decode` in NumPy."""
+
     parts: tuple[str, ...]
-    encode: Callable[[Any], list[Any]]
-    # Also runs on NumPy arrays, so it may use only operators and `astype`.
-    decode: Callable[[Sequence[Any]], Any]
+    encode: Callable[[Node], list[Node]]
+    decode: Callable[[Sequence[Node]], Node]
+    read: Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
-def _encode_integer(x: Any) -> list[Any]:
-    rest, limbs = x.astype(jnp.int32), []
-    for _ in range(2):
-        # The converter divides magnitudes, and the lowest int32 has none. Step towards zero first.
-        quotient = lax.div(rest + (rest < 0).astype(jnp.int32), jnp.int32(_LIMB))
-        limbs.append(rest - quotient * _LIMB)
-        rest = quotient
-    return [limb.astype(jnp.float16) for limb in (*limbs, rest)]
+def _encode_integer(x: Node) -> list[Node]:
+    upper = x // _LIMB
+    high = upper // _LIMB
+    return [x - upper * _LIMB, upper - high * _LIMB, high]
 
 
-def _decode_integer(limbs: Sequence[Any]) -> Any:
-    low, middle, high = (limb.astype(jnp.int32) for limb in limbs)
+def _join_limbs(low: Any, middle: Any, high: Any) -> Any:
     return low + (middle + high * _LIMB) * _LIMB
 
 
-def _eighth_power(scale: Any) -> Any:
-    power = scale.astype(jnp.float32)
-    for _ in range(3):
-        power = power * power
-    return power
+def _encode_float(x: Node) -> list[Node]:
+    """`x = (whole + fraction) * 2**(exponent - 126)`: 23 bits at any size."""
+    exponent = rough_exponent(x, _LOWEST + _MANTISSA_BITS, _HIGHEST + _MANTISSA_BITS)
+    mantissa = x / power_of_two(exponent, _LOWEST, _HIGHEST)
+    whole = apply("round", mantissa)
+    return [whole, select(abs(whole) < np.inf, mantissa - whole, 0), exponent]
 
 
-def _encode_float(x: Any) -> list[Any]:
-    """`x = (high + low / 2048) * scale**8`, with `scale` a power of two: 23 bits at any size."""
-    magnitude = lax.clamp(1e-37, lax.select(x == x, lax.abs(x), lax.full_like(x, 1)), 1e37)
-    exponent = lax.clamp(-14.0, lax.floor(lax.log(magnitude) / (8 * 0.6931472)), 15.0)
-    # Rounding to float16 makes the power exact, however roughly `exp` was computed.
-    scale = lax.exp(exponent * 0.6931472).astype(jnp.float16)
-    mantissa = x / _eighth_power(scale)
-    high = mantissa.astype(jnp.float16)
-    low = (mantissa - high.astype(jnp.float32)) * _LIMB
-    return [high, lax.select(low == low, low, lax.full_like(low, 0)).astype(jnp.float16), scale]
+def _decode_float(parts: Sequence[Node]) -> Node:
+    whole, fraction, exponent = parts
+    scale = power_of_two(cast(exponent, INT32), _LOWEST, _HIGHEST)
+    return (cast(whole, FLOAT32) + cast(fraction, FLOAT32)) * scale
 
 
-def _decode_float(parts: Sequence[Any]) -> Any:
-    high, low = (part.astype(jnp.float32) for part in parts[:2])
-    return (high + low * (1 / _LIMB)) * _eighth_power(parts[2])
+def _read_float(parts: Sequence[np.ndarray]) -> np.ndarray:
+    whole, fraction, exponent = parts
+    return np.ldexp(whole.astype(FLOAT32) + fraction, exponent.astype(INT32) + _LOWEST)
 
+
+def _encode_first_float(x: Node) -> list[Node]:
+    """Layout 1 has `x = (high + low / 2048) * scale**8`. Only NumPy runs this, to assign state."""
+    eighths = apply("max", rough_exponent(x, -112, 127) // 8, 0)
+    scale = power_of_two(eighths, -14, 15)
+    mantissa = x / apply("pow", scale, 8)
+    high = apply("round_mantissa", mantissa, bits=10)
+    return [high, select(abs(high) < np.inf, (mantissa - high) * _LIMB, 0), scale]
+
+
+def _read_first_float(parts: Sequence[np.ndarray]) -> np.ndarray:
+    high, low, scale = (part.astype(FLOAT32) for part in parts)
+    return (high + low / _LIMB) * scale**8
+
+
+def _first(parts: Sequence[Any]) -> Any:
+    return parts[0]
+
+
+_AS_IT_IS = Encoding(("",), lambda x: [x], _first, _first)
 
 ENCODINGS = {
-    "float16": Encoding(("",), lambda x: [x.astype(jnp.float16)], lambda parts: parts[0]),
-    "bool": Encoding(("",), lambda x: [x.astype(jnp.float16)], lambda parts: parts[0] > 0),
-    "int32": Encoding(("low", "middle", "high"), _encode_integer, _decode_integer),
-    "float32": Encoding(("high", "low", "scale"), _encode_float, _decode_float),
+    "float16": _AS_IT_IS,  # Also 8-bit integers.
+    "bool": _AS_IT_IS,
+    "int32": Encoding(
+        ("low", "middle", "high"),
+        _encode_integer,
+        lambda parts: _join_limbs(*(cast(part, INT32) for part in parts)),
+        lambda parts: _join_limbs(*(part.astype(INT32) for part in parts)),
+    ),
+    "scaled": Encoding(
+        ("whole", "fraction", "exponent"), _encode_float, _decode_float, _read_float
+    ),
+    "float32": Encoding(("high", "low", "scale"), _encode_first_float, _first, _read_first_float),
 }
 
 
-def encoding_for(dtype: Any, half: bool) -> str:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return "int32"
-    return "float16" if half and dtype == jnp.float32 else str(dtype)
+def encoding_for(dtype: np.dtype) -> str:
+    if dtype == FLOAT16 or dtype.itemsize == 1:
+        return "bool" if dtype.kind == "b" else "float16"
+    return "scaled" if dtype == FLOAT32 else "int32"
+
+
+def encode(encoding: str, x: Node) -> list[Node]:
+    return [cast(part, FLOAT16) for part in ENCODINGS[encoding].encode(x)]

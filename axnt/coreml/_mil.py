@@ -1,109 +1,262 @@
-"""Builds a stateful function in MIL, Core ML's language, and saves it as a package."""
+"""Builds stateful functions in MIL, Core ML's language, with coremltools checking each type.
 
-from collections.abc import Mapping
-from pathlib import Path
+Every value that the user did not name has a name that begins with `_`, so no two can clash.
+"""
+
+import collections
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from axnt._export.graph.node import Node
+from axnt._export.graph.program import CONTROL, Graph, value_of, walk
+from axnt._export.passes.constants import name_of
+from axnt._export.refusals import refuse
+from axnt._export.report import Cost
 from axnt._names import tensor_names
-from axnt.coreml._layout import Function
-from axnt.coreml._program import Program
-from axnt.coreml._tools import ct, stablehlo_coreml
-from axnt.coreml._translate import TARGET, translate
+from axnt.coreml._layout import Layout
+from axnt.coreml._lowering import Lowered
+from axnt.coreml._mil_operations import mil_call
+from axnt.coreml._tools import ct
 
 # isort: split
 from coremltools.converters.mil import mil
 from coremltools.converters.mil.mil import Builder as mb
-from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
+from coremltools.converters.mil.mil import types
 
-_HARMFUL_PASSES = {
-    "add_fp16_cast",  # Precision is settled in JAX.
-    "add_int16_cast",  # Wraps indices above 32767.
-    "canonicalize_inplace_pattern",  # Crashes on `state = x.sum()`.
-    "cast_optimization",  # Drops int32 -> float32 -> int32.
-    "fuse_conv_scale",  # Turns `c / conv(x)` into `conv(x) / c`.
-    "fuse_elementwise_to_batchnorm",  # Crashes on float16.
-    "fuse_matmul_weight_bias",  # Loses the sign of `b - x @ w`.
-    "select_optimization",  # Turns a mask into an addition, which lets NaN through.
-}
-
-_FRAGILE_SOURCES = ("slice_update", "read_state")
+_CONSTANTS = ("constant", "stored", "dequantise")
+_SAMPLES = 1024
 
 
-def _optimise(program: Any) -> None:
-    pipeline = stablehlo_coreml.build_pass_pipeline()
-    pipeline.remove_passes({f"common::{name}" for name in _HARMFUL_PASSES})
-    # coremltools' own loop validates the program after each of a hundred passes, which takes
-    # longer than they do. `ct.convert` validates the result.
-    for name in pipeline.passes:
-        PASS_REGISTRY[name].set_options(pipeline.get_options(name))
-        PASS_REGISTRY[name](program)
+class _Weights:
+    """Computes each constant once, and gives equal ones one place in the package."""
+
+    def __init__(self) -> None:
+        self._by_node: dict[Node, np.ndarray] = {}
+        self._by_sample: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
+
+    def value(self, node: Node) -> np.ndarray:
+        if node not in self._by_node:
+            self._by_node[node] = value_of(node)
+        return self._by_node[node]
+
+    def shared(self, array: np.ndarray) -> tuple[np.ndarray, str]:
+        sample = array.flat[:: max(array.size // _SAMPLES, 1)].tobytes()
+        key = f"{array.dtype}{array.dtype.metadata}{array.shape}{zlib.crc32(sample)}"
+        alike, bits = self._by_sample[key], f"u{array.itemsize}"
+        for i, other in enumerate(alike):
+            if other is array or np.array_equal(other.view(bits), array.view(bits)):
+                return other, f"{key}-{i}"
+        alike.append(array)
+        return array, f"{key}-{len(alike) - 1}"
 
 
-def _write_state(state: Any, old: Any, new: Any, is_output: bool) -> None:
-    if is_output or new.val is not None or not new.op or new.op.op_type in _FRAGILE_SOURCES:
-        # Core ML is reported to crash, or to lose the write, on each of these as they are.
-        new = mb.add(x=mb.fill_like(ref_tensor=old, value=np.float16(0)), y=new)
-    mb.coreml_update_state(state=state, value=new)
-
-
-def convert(program: Program, function: Function, states: Mapping[str, Any], path: Path) -> None:
-    """Saves one function, which declares all of `states` so that functions can share them."""
-    placeholders = {
-        each.name: mb.placeholder(
-            each.stored_shape, mil.types.numpy_type_to_builtin_type(each.stored_dtype)
-        )
-        for each in function.inputs
-    } | {name: mb.state_tensor_placeholder(shape, mil.types.fp16) for name, shape in states.items()}
-    with mil.Function(placeholders, opset_version=TARGET) as block:
-        weights = [mb.const(val=np.atleast_1d(np.asarray(x))) for x in program.weights]
-        stored = [mb.read_state(input=block.inputs[name]) for name in program.states]
-        inputs = [block.inputs[each.name] for each in function.inputs]
-        results = translate(program.jaxpr, block, [*weights, *stored, *inputs])
-        block.set_outputs([mb.identity(x=x) for x in results] or [mb.const(val=np.float32(0))])
-    mil_program = mil.Program()
-    mil_program.add_function("main", block)
-    _optimise(mil_program)
-
-    # Writes and names come last, where no pass can reorder or merge them.
-    with block:
-        results = [_before_copies(x) for x in block.outputs]
-        updated = dict(zip(program.states, results))
-        outputs = results[len(program.states) :]
-        read = {
-            op.input.name: op.outputs[0] for op in block.operations if op.op_type == "read_state"
-        }
-        for name in states:
-            old = read[name] if name in read else mb.read_state(input=block.inputs[name])
-            new = updated.get(name, old)
-            _write_state(block.inputs[name], old, new, any(new is x for x in outputs))
-        named = [mb.identity(x=x, name=each.name) for x, each in zip(outputs, function.outputs)]
-        if not named:  # Core ML needs an output.
-            (name,) = tensor_names([["done"]], placeholders, "_output")
-            named = [mb.identity(x=np.ones(1, np.int32), name=name)]
-        block.set_outputs(named)
-    ct.convert(
-        mil_program,
-        source="milinternal",
-        minimum_deployment_target=TARGET,
-        compute_precision=ct.precision.FLOAT32,
-        pass_pipeline=ct.PassPipeline.EMPTY,
-        skip_model_load=True,
-        package_dir=str(path),
-    )
-
-
-def _before_copies(var: Any) -> Any:
-    while var.op is not None and var.op.op_type == "identity":
-        var = var.op.x
+def _unknown(var: Any) -> Any:
+    """coremltools would take the first value of a loop's variable for its only one."""
+    var._sym_val = None
     return var
 
 
-def merge(parts: Mapping[str, Path], path: Path) -> None:
-    """Joins single-function packages into one, which stores each weight once."""
-    descriptor = ct.utils.MultiFunctionDescriptor()
-    for name, part in parts.items():
-        descriptor.add_function(str(part), "main", name)
-    descriptor.default_function_name = next(iter(parts))
-    ct.utils.save_multifunction(descriptor, str(path))
+class Emitter:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._weights = layout, _Weights()
+
+    def function(self, name: str, lowered: Lowered) -> Any:
+        """Every function declares all of the state, so that they can share one `MLState`."""
+        signature, shapes = self._layout.functions[name], self._layout.state_shapes()
+        placeholders = {}
+        for tensor in signature.inputs:
+            shape, dtype = self._layout.input_type(tensor)
+            placeholders[tensor.name] = mb.placeholder(
+                shape, types.numpy_type_to_builtin_type(dtype)
+            )
+        placeholders |= {n: mb.state_tensor_placeholder(s, types.fp16) for n, s in shapes.items()}
+        output_names = [tensor.name for tensor in signature.outputs]
+        self._taken, self._numbers = {*placeholders, *output_names}, itertools.count()
+        self._vars: collections.ChainMap[Any, Any] = collections.ChainMap()
+        with mil.Function(placeholders, opset_version=ct.target.iOS18) as block:
+            stored = {n: mb.read_state(input=block.inputs[n], name=self._name()) for n in shapes}
+            inputs = [block.inputs[tensor.name] for tensor in signature.inputs]
+            results = self._graph(lowered.graph, [*stored.values(), *inputs])
+            outputs = results[len(lowered.written) :]
+            for state, new in zip(lowered.written, results):
+                is_fragile = new.op is None or new.op.op_type in ("const", "fill", "read_state")
+                if is_fragile or any(new is x for x in outputs):
+                    # Core ML is reported to crash, or to lose the write, on each of these as it is.
+                    zeros = mb.fill_like(
+                        ref_tensor=stored[state], value=np.float16(0), name=self._name()
+                    )
+                    new = mb.add(x=zeros, y=new, name=self._name())
+                mb.coreml_update_state(state=block.inputs[state], value=new, name=self._name())
+            if not outputs:  # Core ML needs one.
+                output_names = tensor_names([["done"]], placeholders, "_output")
+                outputs = [mb.const(val=np.ones(1, np.int32), name=self._name())]
+            block.set_outputs(self._own(outputs, block))
+            for var, output_name in zip(block.outputs, output_names):
+                var.name = output_name
+            for var in inputs:
+                if not var.child_ops:  # coremltools, too, gives Core ML a use for every input.
+                    mb.identity(x=var, name=self._name())
+        return block
+
+    def _name(self, wanted: str | None = None) -> str:
+        name = wanted if wanted and wanted not in self._taken else f"_v{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+    def _own(self, results: Sequence[Any], block: Any) -> list[Any]:
+        """Gives each result of a block an operation of its own in that block."""
+        owned: list[Any] = []
+        for var in results:
+            is_own = var.op is not None and var.op.enclosing_block is block
+            is_own = is_own and not var.op.op_type.startswith(("const", "read_state"))
+            if not is_own or any(var is other for other in owned):
+                var = mb.identity(x=var, name=self._name())
+            owned.append(_unknown(var))
+        return owned
+
+    def _graph(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        self._vars.update(zip(graph.parameters, arguments, strict=True))
+        for node in walk(graph.results, lambda x: x.fixed):
+            if not node.fixed:
+                self._var(node)
+        return [self._tensor(x) for x in graph.results]
+
+    def _tensor(self, node: Node) -> Any:
+        """As `_var`, but never a scalar."""
+        is_scalar = node.ndim == 0 and node.op in _CONSTANTS
+        return self._const(self._weights.value(node)[None]) if is_scalar else self._var(node)
+
+    def _var(self, node: Node) -> Any:
+        if node not in self._vars:
+            self._vars[node] = self._emit(node)
+        return self._vars[node]
+
+    def _const(self, array: np.ndarray, path: Sequence[str] | None = None) -> Any:
+        array, weight_id = self._weights.shared(array)
+        if weight_id not in self._vars:
+            name = self._name(tensor_names([path])[0] if path else None)
+            self._vars[weight_id] = mb.const(val=array if array.ndim else array[()], name=name)
+            self._vars[weight_id].op.weight_id = weight_id
+        return self._vars[weight_id]
+
+    def _argument(self, x: Any) -> Any:
+        if isinstance(x, list):
+            return [self._argument(each) for each in x]
+        if isinstance(x, Node):
+            return self._var(x)
+        if x is not None and not isinstance(x, str):
+            return self._const(np.asarray(x, np.int32 if type(x) is int else None))
+        return x
+
+    def _emit(self, node: Node) -> Any:
+        if node.op == "dequantise":
+            return self._dequantise(node)
+        if node.op in _CONSTANTS:
+            return self._const(self._weights.value(node), name_of(node))
+        if node.op in CONTROL:
+            return self._control(node)
+        if node.op == "result":
+            return self._vars[node.inputs[0]][node.attrs["index"]]
+        if node.op == "reshape" and {node.shape, node.inputs[0].shape} == {(), (1,)}:
+            return self._tensor(node.inputs[0])
+        if node.op == "top_k" and (key := (*node.inputs, node.attrs["k"])) in self._vars:
+            return self._vars[key][node.attrs["indices"]]
+        op, arguments = mil_call(node)
+        arguments = {name: self._argument(x) for name, x in arguments.items()}
+        try:
+            result = getattr(mb, op)(**arguments, name=self._name(node.label))
+        except (ValueError, NotImplementedError) as error:
+            advice = f"Core ML's `{op}` does not take these operands. Write it another way."
+            raise refuse(node.op, node.line, advice) from error
+        if node.op == "top_k":
+            self._vars[key] = result
+            return result[node.attrs["indices"]]
+        return result
+
+    def _dequantise(self, node: Node) -> Any:
+        codes, scales, offsets = map(self._weights.value, node.inputs)
+        limits = (
+            (-8, 7, types.np_int4_dtype)
+            if codes.dtype.kind == "i"
+            else (0, 15, types.np_uint4_dtype)
+        )
+        if limits[0] <= codes.min() and codes.max() <= limits[1]:
+            codes = codes.view(limits[2])
+        blocks = np.lcm(scales.shape, offsets.shape)
+
+        def per_block(x: np.ndarray) -> Any:
+            for axis, repeats in enumerate(blocks // x.shape):
+                x = x if repeats == 1 else x.repeat(repeats, axis)
+            return self._const(x)
+
+        path = name_of(node.inputs[0])
+        return mb.constexpr_blockwise_shift_scale(
+            data=self._const(codes),
+            scale=per_block(scales),
+            offset=per_block(offsets) if offsets.any() else None,
+            name=self._name(tensor_names([path])[0] if path else None),
+        )
+
+    def _block(self, graph: Graph, arguments: Sequence[Any], is_test: bool = False) -> list[Any]:
+        self._vars = self._vars.new_child()
+        results = self._graph(graph, arguments)
+        self._vars = self._vars.parents
+        if is_test:
+            return [_unknown(mb.squeeze(x=results[0], name=self._name()))]
+        return self._own(results, mil.curr_block())
+
+    def _control(self, node: Node) -> list[Any]:
+        first, second = node.attrs["graphs"]
+        inputs = [self._tensor(x) for x in node.inputs]
+        # A constant is defined once, outside, however many blocks use it.
+        for x in walk([*first.results, *second.results], lambda x: x.op in _CONSTANTS):
+            if x.op in _CONSTANTS:
+                self._var(x)
+        count = len(second.results)
+
+        def test(*carry: Any) -> list[Any]:
+            for var in carry:
+                _unknown(var).name = self._name()
+            return self._block(first, [*carry, *inputs[count:]], is_test=True)
+
+        if node.op == "branch":
+            results = mb.cond(
+                pred=mb.squeeze(x=inputs[0], name=self._name()),
+                _true_fn=lambda: self._block(first, inputs[1:]),
+                _false_fn=lambda: self._block(second, inputs[1:]),
+                name=self._name(),
+            )
+        else:
+            results = mb.while_loop(
+                _cond=test,
+                _body=lambda *carry: self._block(second, [*carry, *inputs[count:]]),
+                loop_vars=tuple(inputs[:count]),
+                name=self._name(),
+            )
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _operations(block: Any) -> Iterator[Any]:
+    for op in block.operations:
+        if not op.op_type.startswith("const"):
+            yield op
+        for inner in op.blocks:
+            yield from _operations(inner)
+
+
+def cost(function: Any) -> Cost:
+    operations = list(_operations(function))
+    # A write to state has no result of its own.
+    results = [op.outputs for op in operations if op.op_type != "coreml_update_state"]
+    sizes = [
+        math.prod(x.shape) * np.dtype(types.nptype_from_builtin(x.dtype)).itemsize
+        for each in results
+        for x in each
+    ]
+    wide = sum(any(x.dtype == types.fp32 for x in each) for each in results)
+    return Cost(len(operations), wide, sum(sizes))

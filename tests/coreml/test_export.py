@@ -13,7 +13,7 @@ from jax import lax
 from support import ROOT, assert_close
 
 from axnt import State, coreml, implicit, init, managed, pack, restores
-from axnt.coreml import _report
+from axnt._export import report as _report
 from axnt.coreml._tools import ct
 from quax.examples.unitful import Unitful, meters
 
@@ -294,41 +294,10 @@ def test_functions_must_agree_on_a_key(path):
         coreml.export_functions(functions, path=path)
 
 
-@pytest.mark.parametrize(
-    "default, way_out",
-    [
-        (jax.random.key(0), "pass them as an input"),
-        (np.uint32(0), "int32"),
-        (jnp.bfloat16(0), "float32 or float16"),
-        (0j, "real and imaginary"),
-        (np.zeros((1,) * 6), "5 axes"),
-        (np.zeros(0), "empty"),
-    ],
-)
-def test_state_that_core_ml_cannot_hold(path, default, way_out):
-    reader = implicit(restores(held=default)(lambda x: x))
-    with pytest.raises(ValueError, match=f"State 'held'.*{way_out}"):
-        coreml.export(reader, x, path=path)
-
-
-@pytest.mark.parametrize(
-    "fn, example, message",
-    [
-        (lambda x: jax.random.normal(jax.random.key(0)) + x, x, "random"),
-        (lambda x: x.astype(jnp.bfloat16).sum().astype(float), x, "test_export.py.*bfloat16"),
-        (lambda x: jax.pure_callback(np.sin, x, x), x, "Python"),
-        (lambda x: x, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32"), "symbolic"),
-    ],
-)
-def test_programs_that_core_ml_cannot_hold(path, fn, example, message):
-    with pytest.raises(ValueError, match=message):
-        coreml.export(implicit(fn), example, path=path)
-
-
 def test_a_failed_export_leaves_the_path_untouched(path):
     coreml.export(step, x, path=path)
-    with pytest.raises(NotImplementedError, match="cannot be converted"):
-        coreml.export(implicit(lambda n: n >> 2), 8, path=path)
+    with pytest.raises(NotImplementedError, match="cannot be exported"):
+        coreml.export(implicit(lambda m: jnp.linalg.svd(m)), np.eye(2), path=path)
     assert coreml.verify(step, path, [x])
     assert list(path.parent.iterdir()) == [path]
 

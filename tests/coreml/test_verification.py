@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from axnt import coreml, implicit, restores
-from axnt.coreml import _mil, _runtime
+from axnt.coreml import _encodings, _runtime
 from axnt.coreml._simulator import ops
 from axnt.coreml._tools import ct
 
 x = np.array([1.0, -2.0], np.float32)
 
 
+# These are too large to share a tensor.
 @implicit
-@restores(first=np.zeros(2, np.float16), second=np.zeros(2, np.float16))
+@restores(first=np.zeros((600, 2), np.float16), second=np.zeros((600, 2), np.float16))
 def step(x):
     global first, second
     first += x.astype(jnp.float16)
@@ -24,7 +25,8 @@ def step(x):
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(_runtime.sys, "platform", "linux")  # Only the simulator names overflows.
+    # Only the simulator names overflows and lines.
+    monkeypatch.setattr(_runtime.platform, "mac_ver", lambda: ("14.0", (), ""))
     return tmp_path / "model.mlpackage"
 
 
@@ -54,19 +56,17 @@ def test_a_dropped_write(path):
 
 
 def test_an_overflow_stops_the_export_and_names_the_op(path):
-    growing = implicit(lambda x: {"y": jnp.exp(x) / 1000})
-    with pytest.raises(coreml.VerificationError, match=r"step 1.*output 'y'.*overflow was in exp"):
-        coreml.export(growing, 12 * x, path=path, precision="float16")
+    growing = implicit(lambda x: {"y": x * x[::-1]})
+    with pytest.raises(coreml.VerificationError, match=r"step 1.*output 'y'.*overflow was in mul"):
+        coreml.export(growing, 300 * x, path=path, precision="float16")
     assert not path.exists()
-    report = coreml.export(growing, 12 * x, path=path, precision="float16", verify=False)
+    report = coreml.export(growing, 300 * x, path=path, precision="float16", verify=False)
     assert not report.verification and "unverified" in str(report)
 
 
 def test_an_example_of_zeros_still_finds_a_fault(path, monkeypatch):
-    write = _mil._write_state
-    monkeypatch.setattr(
-        _mil, "_write_state", lambda state, old, new, _: write(state, old, old, True)
-    )
+    halving = _encodings.ENCODINGS["float16"]._replace(encode=lambda x: [x * 0.5])
+    monkeypatch.setitem(_encodings.ENCODINGS, "float16", halving)
     with pytest.raises(coreml.VerificationError, match="state 'first'"):
         coreml.export(step, 0 * x, path=path)
 

@@ -6,19 +6,25 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from axnt._export.signature import Tensor
 from axnt._implicit import state_parameter, step_signature
 from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
 from axnt._python.wrappers import is_jitted, layers
-from axnt._state.packing import unpack
+from axnt._state.packing import PackedState, unpack
 from axnt._state.slots import struct_of
 from axnt._state.state import EMPTY, State, with_entries
-from axnt._tracing import jax_internals as _jax
+from axnt._tracing import jax_internals
 from axnt._tracing.store import Store
-from axnt.coreml._limits import check_tensor
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in (bool, int, float, complex)
 
 
 def _is_input(leaf: Any) -> bool:
@@ -39,21 +45,24 @@ class EntryPoint:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if not callable(fn):
             raise TypeError(f"Expected a step, with its example arguments after it, not {fn!r}.")
+        self.is_boundary = state_parameter(fn) is not None
         self._position, _ = state_parameter(fn) or (0, "")
-        self._static = {n for f in layers(fn) if is_jitted(f) for n in _jax.static_parameters(f)}
+        self._static = {
+            n for f in layers(fn) if is_jitted(f) for n in jax_internals.static_parameters(f)
+        }
         self._fn = functools.partial(fn, *args[: self._position])  # A `self` holds weights.
         parameters = list(step_signature(fn).parameters.values())
         self._signature = inspect.Signature(parameters[self._position :])
         self._arguments, varying = self._bind(args, kwargs)
+        self.owners = fn, *args[: self._position]
         found, self._structure = jax.tree.flatten_with_path(varying)
         self._leaves = [leaf for _, leaf in found]
         found = [(path, leaf) for path, leaf in found if _is_input(leaf)]
         self.input_names = tensor_names([path_parts(path) for path, _ in found])
         self.examples = [leaf for _, leaf in found]
         self.input_types = [struct_of(leaf) for leaf in self.examples]
-        for name, struct in zip(self.input_names, self.input_types):
-            check_tensor(f"Input {name!r}", struct)
-        self.slots = declared_slots(self._step, self.input_types, {})
+        pairs = zip(self.input_names, self.input_types)
+        self.inputs = [Tensor.of(name, struct, "Input") for name, struct in pairs]
         self.output_names: list[str] = []
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -65,7 +74,8 @@ class EntryPoint:
                 f"The arguments do not fit {self._signature}: {error}. Give every argument but "
                 "the state, as for `axnt.init`."
             ) from None
-        _, *named = arguments.items()
+        (first, leading), *named = arguments.items()
+        named = named if leading is None else [(first, leading), *named]  # `*args` holds the state.
         return arguments, OrderedDict(item for item in named if item[0] not in self._static)
 
     def inputs_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -87,23 +97,48 @@ class EntryPoint:
 
         return {n: x if n in self._static else without_inputs(x) for n, x in arguments.items()}
 
-    def _step(self, state: Any, *inputs: Any) -> tuple[State, Any]:
+    def _step(self, state: Any, *inputs: Any) -> tuple[Any, Any]:
         given = iter(inputs)
         leaves = [next(given) if _is_input(leaf) else leaf for leaf in self._leaves]
         arguments = {**self._arguments, **self._structure.unflatten(leaves)}
-        arguments[next(iter(arguments))] = state
+        first = next(iter(self._signature.parameters.values()))
+        is_variadic = first.kind is first.VAR_POSITIONAL
+        arguments[first.name] = (state, *arguments[first.name][1:]) if is_variadic else state
         bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
         outcome = self._fn(*bound.args, **bound.kwargs)
         if type(outcome) is not tuple or len(outcome) != 2:
-            raise TypeError("A step returns `(state, result)`. Decorate it with `@implicit`.")
-        return unpack(outcome[0]), outcome[1]
+            raise TypeError(
+                "A step returns `(state, result)`. Decorate it with `@implicit`, or for a pure "
+                "step return both and give its first state as `state=`."
+            )
+        return unpacked(outcome[0]), outcome[1]
 
-    def __call__(self, state: Any, *inputs: Any) -> tuple[State, list[Any]]:
+    def __call__(self, state: Any, *inputs: Any) -> tuple[Any, list[Any]]:
         state, result = self._step(state, *inputs)
         self.output_names = tensor_names(_output_paths(result), self.input_names, "_output")
         return state, jax.tree.leaves(result)
 
-    def start(self, given: Any) -> State:
-        """This entry point's keys, from `given` where it has them and else from their defaults."""
-        store = Store(unpack(given), None)
-        return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in self.slots])
+    def unset_parameters(self) -> set[str]:
+        return self._signature.parameters.keys() - self._arguments.keys()
+
+    def start(self, given: Any) -> Any:
+        """A boundary's keys, from `given` or their defaults. For a pure step, all of `given`."""
+        given = unpacked(given)
+        if not self.is_boundary and given is not None and not self._hides_boundary(given):
+            return jax.tree.map(
+                lambda x: jnp.array(x, jnp.result_type(x)) if _is_number(x) else x, given
+            )
+        self.is_boundary = True
+        slots, store = declared_slots(self._step, self.input_types, {}), Store(unpack(given), None)
+        return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in slots])
+
+    def _hides_boundary(self, given: Any) -> bool:
+        """Whether a plain function hands its state to a boundary, which may add keys to it."""
+        if not isinstance(given, State | dict):
+            return False
+        state, _ = eqx.filter_eval_shape(self._step, given, *self.input_types)
+        return isinstance(state, State) and jax.tree.structure(state) != jax.tree.structure(given)
+
+
+def unpacked(state: Any) -> Any:
+    return unpack(state) if isinstance(state, PackedState) else state

@@ -5,9 +5,10 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-from axnt.coreml._layout import Tensor
-from axnt.coreml._verify import Verification
+from axnt._export.signature import Tensor
+from axnt._export.verification import Verification
 
 _QUIET_SECONDS = 3.0
 _STATES_SHOWN = 12
@@ -36,7 +37,7 @@ class Progress:
     def _speak(self) -> None:
         self._loud = True
         elapsed = time.monotonic() - self._start
-        print(f"axnt.coreml [{elapsed:3.0f} s] {self._stage}", file=self._stream, flush=True)
+        print(f"axnt export [{elapsed:3.0f} s] {self._stage}", file=self._stream, flush=True)
 
 
 def _size(count: float) -> str:
@@ -51,6 +52,24 @@ def show_tensors(tensors: list[Tensor]) -> str:
     return ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in tensors)
 
 
+class Cost(NamedTuple):
+    """What one call of a function runs. Constants are left out, and a loop's body counts once.
+
+    Attributes:
+        operations: How many there are.
+        float32_operations: How many give float32, which the Neural Engine does not have.
+        bytes_written: The size of all their results.
+    """
+
+    operations: int
+    float32_operations: int
+    bytes_written: int
+
+    def __str__(self) -> str:
+        counts = f"{self.operations} operations, {self.float32_operations} in float32"
+        return f"{counts}, writing {_size(self.bytes_written)}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What was exported. Print it.
@@ -61,6 +80,7 @@ class Report:
         functions: Each function's signature, as text.
         states: The bytes that each state leaf takes on the device.
         verification: The result of comparing the package with JAX.
+        costs: For each function, its `operations`, `float32_operations` and `bytes_written`.
     """
 
     path: Path
@@ -68,6 +88,7 @@ class Report:
     functions: dict[str, str]
     states: dict[str, int]
     verification: Verification
+    costs: dict[str, Cost]
 
     def __repr__(self) -> str:
         states = [f"    {name}: {_size(size)}" for name, size in self.states.items()]
@@ -76,7 +97,10 @@ class Report:
         return "\n".join(
             [
                 f"{self.path.name}, {_size(self.size)}",
-                *(f"  {name}{signature}" for name, signature in self.functions.items()),
+                *(
+                    f"  {name}{text}\n    {self.costs[name]}"
+                    for name, text in self.functions.items()
+                ),
                 f"  state, {_size(sum(self.states.values()))}",
                 *states,
                 f"  {self.verification}",

@@ -1,0 +1,1 @@
+"""From a flat jaxpr, through `jax.export` and StableHLO, to a graph."""
