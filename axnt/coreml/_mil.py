@@ -51,6 +51,8 @@ class _Weights:
         for i, other in enumerate(alike):
             if other is array or np.array_equal(other.view(bits), array.view(bits)):
                 return other, f"{key}-{i}"
+        array = array.view()
+        array.flags.writeable = False
         alike.append(array)
         return array, f"{key}-{len(alike) - 1}"
 
@@ -149,7 +151,7 @@ class Emitter:
             return [self._argument(each) for each in x]
         if isinstance(x, Node):
             return self._var(x)
-        if x is not None and not isinstance(x, str):
+        if x is not None and not isinstance(x, str | tuple):  # Those get a constant of their own.
             return self._const(np.asarray(x, np.int32 if type(x) is int else None))
         return x
 

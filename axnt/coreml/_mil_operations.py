@@ -33,8 +33,10 @@ def _ints(values: Any) -> np.ndarray:
 
 
 def _slice(node: Node, x: Node, *, ranges: Any, dropped: Any = None) -> Call:
+    stride: Any
     begin, end, stride = map(_ints, zip(*ranges))
     mask = dropped and np.array(dropped)
+    stride = tuple(stride) if dropped else stride  # coremltools writes into this one.
     return "slice_by_index", {
         "x": x,
         "begin": begin,
