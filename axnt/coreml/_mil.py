@@ -6,17 +6,17 @@ Every value that the user did not name has a name that begins with `_`, so no tw
 import collections
 import itertools
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from axnt._export.graph.node import Node
-from axnt._export.graph.program import CONTROL, Graph, value_of, walk
+from axnt._export.graph.program import CONTROL, Graph, walk
 from axnt._export.passes.constants import name_of
 from axnt._export.refusals import refuse
 from axnt._export.report import Cost
+from axnt._export.weights import Weights
 from axnt._names import tensor_names
 from axnt.coreml._layout import Layout
 from axnt.coreml._lowering import Lowered
@@ -29,32 +29,6 @@ from coremltools.converters.mil.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
 _CONSTANTS = ("constant", "stored", "dequantise")
-_SAMPLES = 1024
-
-
-class _Weights:
-    """Computes each constant once, and gives equal ones one place in the package."""
-
-    def __init__(self) -> None:
-        self._by_node: dict[Node, np.ndarray] = {}
-        self._by_sample: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
-
-    def value(self, node: Node) -> np.ndarray:
-        if node not in self._by_node:
-            self._by_node[node] = value_of(node)
-        return self._by_node[node]
-
-    def shared(self, array: np.ndarray) -> tuple[np.ndarray, str]:
-        sample = array.flat[:: max(array.size // _SAMPLES, 1)].tobytes()
-        key = f"{array.dtype}{array.dtype.metadata}{array.shape}{zlib.crc32(sample)}"
-        alike, bits = self._by_sample[key], f"u{array.itemsize}"
-        for i, other in enumerate(alike):
-            if other is array or np.array_equal(other.view(bits), array.view(bits)):
-                return other, f"{key}-{i}"
-        array = array.view()
-        array.flags.writeable = False
-        alike.append(array)
-        return array, f"{key}-{len(alike) - 1}"
 
 
 def _unknown(var: Any) -> Any:
@@ -65,7 +39,7 @@ def _unknown(var: Any) -> Any:
 
 class Emitter:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._weights = layout, _Weights()
+        self._layout, self._weights = layout, Weights()
 
     def function(self, name: str, lowered: Lowered) -> Any:
         """Every function declares all of the state, so that they can share one `MLState`."""
