@@ -128,6 +128,13 @@ class Leaf(Tensor):
         data = zlib.decompress(base64.b64decode(self.default))
         return np.frombuffer(data, self.held_dtype).reshape(self.held_shape).copy()
 
+    def check_narrowed(self, value: np.ndarray, narrowed: np.ndarray) -> None:
+        if (np.isinf(narrowed) & np.isfinite(value)).any():
+            raise ValueError(
+                f"State {self.name!r} is float16 in this package, and has values that do not fit "
+                'in it. Export without `precision="float16"`, or with them in `state=`.'
+            )
+
 
 def pack_default(array: np.ndarray) -> str | None:
     return base64.b64encode(zlib.compress(array.tobytes(), 1)).decode() if array.any() else None

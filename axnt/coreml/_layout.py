@@ -105,11 +105,8 @@ class Layout(signature.Layout):
             with new_workspace():
                 x = parameter(flat.shape, flat.dtype)
                 parts = run(Graph([x], encode(leaf.encoding, x)), [flat])
-            if leaf.encoding == "float16" and (np.isinf(parts[0]) & np.isfinite(flat)).any():
-                raise ValueError(
-                    f"State {leaf.name!r} is float16 in this package, and has values that do not "
-                    'fit in it. Export without `precision="float16"`, or with them in `state=`.'
-                )
+            if leaf.encoding == "float16":
+                leaf.check_narrowed(flat, parts[0])
             for view, part in zip(leaf.parts(tensors), parts):
                 view[:] = part
             if leaf.flag:
