@@ -8,42 +8,72 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
+from axnt._history import ExportedAs, History
 from axnt._names import leaf_names, path_parts
-from axnt._python.discovery import reachable_slots
-from axnt._state.slots import Slot, default_state, is_key
+from axnt._python.discovery import NeedsArguments, reachable_slots
+from axnt._state.random_keys import is_key
+from axnt._state.slots import Slot, default_state
 from axnt._state.state import State, as_state, items, with_entries
-from axnt._tracing.store import PROBE_KEY
 
 
 def _as_dict(state: State) -> dict[str, Any]:
     return {key: _as_dict(x) if isinstance(x, State) else x for key, x in items(state)}
 
 
-def needs_positions(boundary: Any, arguments: Any) -> bool:
-    """Whether JAX will drop this trace's argument names, while the state's positions are sure."""
-    arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
-    sizes = (size for x in arrays for size in x.shape)
-    return boundary.position == 0 and any(map(jax.export.is_symbolic_dim, sizes))
+def _named_leaves(slots: Sequence[Slot]) -> list[tuple[str, Any]]:
+    state = default_state(slots)
+    return list(zip(leaf_names(state), jax.tree.leaves(state)))
+
+
+def _non_float(leaves: Sequence[tuple[str, Any]]) -> list[str]:
+    return [name for name, x in leaves if not jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _non_zero(leaves: Sequence[tuple[str, Any]]) -> list[str]:
+    return [name for name, x in leaves if is_key(x.dtype) or jnp.any(x != 0)]
+
+
+def _state_spec_class() -> Any:
+    try:
+        from stablehlo_coreml import StateSpec
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"`cml_state_specs` needs {error.name}. Install axnt with its `coreml` extra.",
+            name=error.name,
+        ) from error
+    return StateSpec
 
 
 class Accessors:
-    """These describe the latest trace. Before any, they follow the names in the function's code."""
+    """Without example arguments, these answer only if the state cannot depend on them.
 
-    __slots__ = ("_seen",)
+    That is so if the function's code names all its blocks, or else if all its calls have agreed.
+    """
+
+    __slots__ = ("_history",)
 
     fn: Any
     argname: str
+    position: int
 
     def __init__(self) -> None:
-        # Of the latest call: the slots, how many branches deep this boundary was in their paths,
-        # the structure of its state, and `needs_positions`.
-        self._seen: tuple[Sequence[Slot], int, Any, bool] | None = None
+        self._history = History()
 
-    def _slots(self) -> list[Slot]:
-        if self._seen is None:
-            return reachable_slots(self.fn)
-        slots, depth, *_ = self._seen
-        return [slot.below(depth) for slot in slots]
+    def _slots_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+        raise NotImplementedError
+
+    def _slots(self, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> list[Slot]:
+        if args or kwargs:
+            return self._slots_for(args, kwargs or {})
+        try:
+            slots = reachable_slots(self.fn)
+        except NeedsArguments:
+            if not self._history.has_calls():
+                raise
+        else:
+            if self._history.is_within(slots):
+                return slots
+        return self._history.agreed_slots()
 
     @property
     def initial_state(self) -> State:
@@ -55,36 +85,50 @@ class Accessors:
         """The default state, as nested dicts."""
         return _as_dict(self.initial_state)
 
-    def state_leaves(self) -> list[tuple[str, Any]]:
-        """The Core ML name and the default of each leaf, in the order of the exported outputs."""
-        state = self.initial_state
-        return list(zip(leaf_names(state), jax.tree.leaves(state)))
+    def state_leaves(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
+        """The Core ML name and the default of each leaf, in the order of the exported outputs.
+
+        Args:
+            *args: Example arguments without the state, as for `init`, if the state depends on them.
+            **kwargs: Example keyword arguments.
+        """
+        return _named_leaves(self._slots(args, kwargs))
 
     def check_non_float_defaults(self) -> list[str]:
         """The names of the leaves that Core ML cannot hold as they are."""
-        return [n for n, x in self.state_leaves() if not jnp.issubdtype(x.dtype, jnp.floating)]
+        return _non_float(self.state_leaves())
 
     def check_non_zero_defaults(self) -> list[str]:
         """The names of the leaves that Core ML would start at zero, where JAX does not."""
-        return [name for name, x in self.state_leaves() if is_key(x.dtype) or jnp.any(x != 0)]
+        return _non_zero(self.state_leaves())
 
-    def cml_state_specs(self, function_name: str | None = None) -> dict[Any, Any]:
+    def cml_state_specs(
+        self, /, *args: Any, function_name: str | None = None, **kwargs: Any
+    ) -> dict[Any, Any]:
         """The `states=` mapping for `stablehlo_coreml.convert`.
 
         Tensors are bound by name, so an export that lacks one fails to convert. It never binds
         another in its place. `axnt.coreml.export` needs none of this, and has neither limit below.
 
         Args:
+            *args: Example arguments without the state, as for `init`, if the state depends on
+                them. A string on its own is `function_name`.
             function_name: The module's function that the mapping is for, if it has several.
+            **kwargs: Example keyword arguments. The state that was exported may be among them,
+                if it is not just the one from `init`.
 
         Warns:
             UserWarning: If a default is not floating point, or is not zero.
         """
-        from axnt.coreml._tools import stablehlo_coreml
-
+        spec = _state_spec_class()
+        if function_name is None and len(args) == 1 and isinstance(args[0], str):
+            function_name, args = args[0], ()
+        given = kwargs.pop(self.argname, None)
+        slots = self._slots(args, kwargs)
+        leaves = _named_leaves(slots)
         for names, problem in (
-            (self.check_non_float_defaults(), "must be floating point, and these are not"),
-            (self.check_non_zero_defaults(), "start at zero, and these have non-zero defaults"),
+            (_non_float(leaves), "must be floating point, and these are not"),
+            (_non_zero(leaves), "start at zero, and these have non-zero defaults"),
         ):
             if names:
                 warnings.warn(
@@ -92,26 +136,31 @@ class Accessors:
                     "them so that they behave as in JAX.",
                     stacklevel=2,
                 )
+        if args or kwargs or given is not None:
+            given = default_state(slots) if given is None else given
+            exported = ExportedAs.of(given, self.position, (args, kwargs))
+        else:
+            exported = self._history.agreed_export()
         specs = {
-            argument: stablehlo_coreml.StateSpec(output=output, name=name)
-            for argument, output, name in self._bindings()
+            argument: spec(output=output, name=name)
+            for argument, output, name in self._bindings(slots, exported)
         }
         return specs if function_name is None else {function_name: specs}
 
-    def _bindings(self) -> list[tuple[int | str, int | str, str]]:
+    def _bindings(
+        self, slots: Sequence[Slot], exported: ExportedAs
+    ) -> list[tuple[int | str, int | str, str]]:
         """For each leaf: the argument and the result as JAX exports them, and its own name."""
-        *_, layout, by_position = self._seen or (jax.tree.structure(None), False)
-        given = layout.unflatten(range(layout.num_leaves))
+        given = exported.structure.unflatten(range(exported.structure.num_leaves))
         inputs = {
             tuple(path_parts(path)): (path, i) for path, i in jax.tree.leaves_with_path(given)
         }
-        kept = State({key: x for key, x in items(as_state(given)) if key != PROBE_KEY})
-        state = with_entries(kept, [(slot.path, slot.template) for slot in self._slots()])
+        state = with_entries(as_state(given), [(slot.path, slot.template) for slot in slots])
         bindings: list[tuple[int | str, int | str, str]] = []
         paths = [path for path, _ in jax.tree.leaves_with_path(state)]
         for output, (path, name) in enumerate(zip(paths, leaf_names(state))):
             argument, position = inputs.get(tuple(path_parts(path)), (path, None))
-            if not by_position:
+            if not exported.by_position:
                 bindings.append((self.argname + keystr(argument), f"result[0]{keystr(path)}", name))
             elif position is not None:
                 bindings.append((position, output, name))

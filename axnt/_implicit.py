@@ -3,22 +3,21 @@
 import functools
 import inspect
 import keyword
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-import jax
-from jax.extend.core import set_current_trace
-
-from axnt._accessors import Accessors, needs_positions
+from axnt._accessors import Accessors
 from axnt._python.wrappers import bound_count, layers, signature_of, supports_descriptors
 from axnt._state.packing import PackedState, repack, unpack
+from axnt._state.slots import Slot
 from axnt._state.state import State, as_state
 from axnt._tracing import jax_internals
-from axnt._tracing.scope import Scope, call_in
-from axnt._tracing.store import Store, holds_value
-from axnt.quax._interpreter import Interpreter
-from axnt.quax._value import is_value
+from axnt._tracing.interpreter import BoundaryInterpreter
+from axnt._tracing.probing import slots_for
+from axnt._tracing.scopes import current
+from axnt.quax import _other_quax
 
 jax_internals.hide_from_tracebacks(__file__)
 
@@ -26,8 +25,6 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
-
-_flatten = jax.tree_util.default_registry.flatten
 
 
 def _with_state(fn: Callable[..., Any], argname: str) -> tuple[inspect.Signature, int]:
@@ -54,7 +51,7 @@ class Boundary(Accessors, Generic[P, R]):
     """What `@implicit` returns: a pure step, `(state, *args) -> (state, result)`."""
 
     # Wrappers copy `__dict__`, so only what they should show goes there.
-    __slots__ = ("__dict__", "__weakref__", "_plain_states", "argname", "fn", "position")
+    __slots__ = ("__dict__", "__weakref__", "argname", "fn", "position")
 
     def __init__(self, fn: Callable[P, R], argname: str) -> None:
         super().__init__()
@@ -62,13 +59,19 @@ class Boundary(Accessors, Generic[P, R]):
         self.fn: Callable[..., Any] = fn
         self.argname = argname
         self.__signature__, self.position = _with_state(fn, argname)
-        self._plain_states: set[Any] = set()
 
     def __repr__(self) -> str:
         return f"<implicit {getattr(self, '__qualname__', self.fn)}{self.__signature__}>"
 
     def __reduce__(self) -> Any:
-        return self.__qualname__  # type: ignore[attr-defined]
+        name: str = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        # cloudpickle sends the functions of a script whole, since its receiver has no such script.
+        pickler = sys._getframe(1).f_globals.get("__name__", "")
+        is_sent_whole = self.__module__ == "__main__" and "cloudpickle" in pickler
+        return name if found is self and not is_sent_whole else (Boundary, (self.fn, self.argname))
 
     if TYPE_CHECKING:
 
@@ -100,33 +103,34 @@ class Boundary(Accessors, Generic[P, R]):
             return kwargs.pop(self.argname), args
         if len(args) <= self.position:
             raise TypeError(
-                f"{self} is missing {self.argname!r}. Pass None to start from defaults."
+                f"{self} is missing {self.argname!r}. Pass the state first, or None to start from "
+                "the defaults. If this is a `@managed` child in another step, pass `...`."
             )
         return args[self.position], args[: self.position] + args[self.position + 1 :]
 
     def _run(self, given: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[State, Any]:
-        state, (_, layout) = as_state(given), _flatten(given)
-        has_values = holds_value((self.fn, *args, *kwargs.values()))
-        eager = jax_internals.is_eager(jax_internals.current_trace())
-        # Eager operations are several times slower under any trace. So leave the interpreter out
-        # once a call has shown that a state like this one is complete, and holds no Value.
-        if eager and not has_values and layout in self._plain_states:
-            store = Store(state, None)
-            scope = Scope(store.fetch)
-            result = call_in(scope, self.fn, args, kwargs)
-        else:
-            trace, fn = Interpreter(), self.fn
-            store = Store(state, trace)
-            if has_values:
-                fn, args, kwargs = jax.tree.map(trace.box, (fn, args, kwargs), is_leaf=is_value)
-            with set_current_trace(trace):
-                scope = Scope(store.fetch)
-                result = call_in(scope, fn, args, kwargs)
-            result = trace.unbox_tree(result)
-            if eager and not store.made and not trace.tag.has_values:
-                self._plain_states.add(layout)
-        self._seen = scope.slots, 0, layout, not eager and needs_positions(self, (args, kwargs))
-        return store.result(scope.updates), result
+        try:
+            state, result, slots = BoundaryInterpreter().step(
+                as_state(given), self.fn, args, kwargs
+            )
+        except RecursionError as error:
+            if current.scope is not None:
+                raise
+            raise RecursionError(
+                f"{self} ran out of Python's stack. If a child calls itself, end the recursion. If "
+                "children really nest this deep, call them one after another, or raise "
+                f"`sys.setrecursionlimit` from {sys.getrecursionlimit()}."
+            ) from error
+        except Exception as error:
+            _other_quax.add_note(error, (given, args, kwargs))
+            raise
+        self._history.note(slots, 0)
+        if not jax_internals.is_eager(jax_internals.current_trace()):
+            self._history.note_export(given, state, self.position, (args, kwargs))
+        return state, result
+
+    def _slots_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+        return slots_for(self, self.position, args, kwargs)
 
 
 class _Decorator(Protocol):

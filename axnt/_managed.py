@@ -11,106 +11,152 @@ import jax.numpy as jnp
 from jax.extend.core import set_current_trace
 
 from axnt._implicit import Boundary, state_parameter, step_signature
-from axnt._init import probe
 from axnt._python.branch_names import BranchName, fields_of
-from axnt._python.discovery import CHILDREN
 from axnt._python.sites import Site, call_site, definition
 from axnt._python.wrappers import is_jitted, layers, supports_descriptors
-from axnt._state.slots import Slot
-from axnt._state.state import Path, State
-from axnt._tracing import jax_internals
-from axnt._tracing.scope import ChildScope, call_in, scope_for
-from axnt._tracing.store import PROBE, holds_value
+from axnt._state import random_keys
+from axnt._state.declarations import Declaration
+from axnt._state.slots import Slot, Source, slots_of
+from axnt._state.state import Path, describe
+from axnt._tracing import jax_internals, wrapped_children
+from axnt._tracing.interpreter import awaken, holds_value
+from axnt._tracing.probing import PROBE, Keys, probe
+from axnt._tracing.routes import call_as_child, route_for_child
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
 
 jax_internals.hide_from_tracebacks(__file__)
 
-_NO_STATE = jax.tree.structure(None)
+_NOT_GIVEN: Any = ...
 
 
-def _run_inline(
-    child: Boundary[..., Any], branch: Path, args: Any, kwargs: dict[str, Any], site: Site
-) -> Any:
-    """Runs a bare boundary's function in place. Each block reads from above, under `branch`."""
-    _, args = child.split(args, kwargs)
-    scope = ChildScope(branch, site)
-    result = call_in(scope, child.fn, args, kwargs)
-    child._seen = scope.slots, len(scope.prefix), _NO_STATE, False
-    scope.hand_over()
-    return result
+def _keys_of_init(name: str, template: Any, source: Source) -> Keys:
+    def told_apart() -> list[Any]:
+        return [
+            random_keys.tell_apart(x, (name,)) if random_keys.is_key(x.dtype) else x
+            for x in source()
+        ]
+
+    slots, outline = slots_of(template, told_apart)
+    return Keys(slots, outline, slots)
 
 
-def _run_wrapped(fn: Any, branch: Path, call_with: Any, site: Site) -> Any:
-    """Runs a child under `jit`, `vmap` or another wrapper, which needs a real state."""
-    slots, outline = probe(fn, *call_with(PROBE))
-    slots, scope = [slot.under(branch) for slot in slots], scope_for(jax_internals.current_trace())
-    args, kwargs = call_with(outline.unflatten(map(Slot.unflatten, slots, scope.read(slots, site))))
-    state, result = fn(*args, **kwargs)
-    try:
-        values = outline.flatten_up_to(state)
-    except ValueError:
-        raise TypeError(
-            f"Other keys were restored at {site}, than when the child was first traced. "
-            "What it restores may depend on its arguments, but on nothing else."
-        ) from None
-    scope.commit([(slot, site, slot.flatten(x, site)) for slot, x in zip(slots, values)])
-    return result
+class Child:
+    """What a child knows before it is called."""
+
+    def __init__(self, fn: Any, template: str | None, init: Any, per_iteration: bool) -> None:
+        self.fn, self.template, self.per_iteration = fn, template, per_iteration
+        is_formatted = template is not None and fields_of(template)
+        self.name = BranchName(template or "", step_signature(fn)) if is_formatted else None
+        self.branch: Path = () if template is None or self.name else (template.format(),)
+        self.init: Declaration[Keys] | None = init
+        self.expected, self.callee = state_parameter(fn), definition(layers(fn)[-1])
+        self.donates = any(is_jitted(each) and jax_internals.donates(each) for each in layers(fn))
+        self.is_bare = init is None and isinstance(fn, Boundary) and inspect.isfunction(fn.fn)
+
+    def state_place(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The position or keyword at which `...` stands for the state."""
+        for place, x in (*enumerate(args), *kwargs.items()):
+            if x is ... and (self.expected is None or place in self.expected):
+                return place
+        return None
+
+    def run_on_state(
+        self,
+        place: int | str,
+        branch: Path,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        site: Site,
+    ) -> Any:
+        """Runs a child that needs a real state: one with `init`, or under `jit` or `vmap`."""
+
+        def with_state(*state: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+            if isinstance(place, str):
+                others = {name: x for name, x in kwargs.items() if name != place}
+                return args, others | dict(zip([place], state))
+            return (*args[:place], *state, *args[place + 1 :]), kwargs
+
+        if self.init is not None:
+            keys, inner = self.init.get(*with_state()), None
+        else:
+            keys, inner = wrapped_children.keys_of(
+                (site, branch), lambda: probe(self.fn, *with_state(PROBE))
+            )
+        slots = [slot.under(branch, self.per_iteration) for slot in keys.streams]
+        route = route_for_child(self.per_iteration)
+        state = keys.outline.unflatten(map(Slot.unflatten, slots, route.read(slots, site)))
+        if self.donates:  # The buffers belong to the parent's caller.
+            state = jax.tree.map(jnp.copy, state)
+        with wrapped_children.replaying(inner):
+            state_args, state_kwargs = with_state(state)
+            outcome = self.fn(*state_args, **state_kwargs)
+        values = self._new_values(keys, outcome, site)
+        route.commit([(slot, site, slot.flatten(x, site)) for slot, x in zip(slots, values)])
+        return outcome[1]
+
+    def _new_values(self, keys: Keys, outcome: Any, site: Site) -> list[Any]:
+        if type(outcome) not in (tuple, list) or len(outcome) != 2:
+            raise TypeError(
+                f"The child at {site}, returned {describe(outcome)}. Return `(state, result)`."
+            )
+        try:
+            return keys.outline.flatten_up_to(outcome[0])
+        except ValueError:
+            advice = (
+                "What it restores may depend on its arguments, but on nothing else."
+                if self.init is None
+                else "Give `init` every key that the child returns."
+            )
+            raise TypeError(
+                f"Other keys were restored at {site}, than the child started with: it returned "
+                f"{describe(outcome[0])}. {advice}"
+            ) from None
 
 
-def _state_place(args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> Any:
-    """The position or keyword at which `...` stands for the state."""
-    for place, x in (*enumerate(args), *kwargs.items()):
-        if x is ... and (expected is None or place in expected):
-            return place
-    return None
-
-
-def _child(fn: Callable[..., Any], template: str | None) -> Callable[..., Any]:
-    name = BranchName(template, step_signature(fn)) if template and fields_of(template) else None
-    fixed = () if template is None or name else (template.format(),)
-    expected, callee = state_parameter(fn), definition(layers(fn)[-1])
-    donates = any(is_jitted(layer) and jax_internals.donates(layer) for layer in layers(fn))
+def _wrap(child: Child) -> Callable[..., Any]:
+    fn = child.fn
 
     @functools.wraps(fn)
-    def child(*args: Any, **kwargs: Any) -> Any:
-        place = _state_place(args, kwargs, expected)
+    def delegating(*args: Any, **kwargs: Any) -> Any:
+        place = child.state_place(args, kwargs)
         if place is None:
             return fn(*args, **kwargs)
-        site, trace = call_site(sys._getframe(1), callee), jax_internals.current_trace()
-        branch = fixed if name is None else (name(args, kwargs),)
+        site, trace = call_site(sys._getframe(1), child.callee), jax_internals.current_trace()
+        branch = child.branch if child.name is None else (child.name(args, kwargs),)
         has_values = holds_value((*args, *kwargs.values()))
-        if has_values and isinstance(trace, Interpreter):
+        if has_values and isinstance(trace := awaken(trace), Interpreter):
             # They have to meet the Values in the state, which belong to this interpreter.
             with set_current_trace(trace.parent_trace):
                 args, kwargs = jax.tree.map(trace.box, (args, kwargs), is_leaf=is_value)
             has_values = False
-        if isinstance(fn, Boundary) and inspect.isfunction(fn.fn) and not has_values:
-            return _run_inline(fn, branch, args, kwargs, site)
+        if has_values or not child.is_bare:
+            return child.run_on_state(place, branch, args, kwargs, site)
+        _, args = fn.split(args, kwargs)
+        options = {"per_iteration": child.per_iteration, "report": fn._history.note}
+        return call_as_child(fn.fn, args, kwargs, site, branch=branch, **options)
 
-        def call_with(state: State) -> tuple[Sequence[Any], dict[str, Any]]:
-            if donates:  # The buffers belong to the parent's caller.
-                state = jax.tree.map(jnp.copy, state)
-            if isinstance(place, str):
-                return args, {**kwargs, place: state}
-            return (*args[:place], state, *args[place + 1 :]), kwargs
-
-        return _run_wrapped(fn, branch, call_with, site)
-
-    CHILDREN[child] = fixed if name is None else name.template
-    return child
+    delegating._axnt_child = child  # type: ignore[attr-defined]
+    return delegating
 
 
 @overload
 def managed(branch: Callable[..., Any], /) -> Callable[..., Any]: ...
 @overload
-def managed(branch: str | None = None, /) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
-def managed(branch: Any = None, /) -> Any:
+def managed(
+    branch: str | None = None, /, *, init: Any = ..., per_iteration: bool = ...
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+def managed(branch: Any = None, /, *, init: Any = _NOT_GIVEN, per_iteration: bool = False) -> Any:
     """Lets a step be called as `child(..., x)`, with its state kept by the enclosing boundary.
 
     Args:
         branch: The name of the child's own nested `State`: a format string over the call's
             arguments, such as `"layer{i}"`. Without one, the child shares its parent's keys.
+        init: The child's first state: a pytree of arrays, or a function of the child's other
+            arguments, which gets a `ShapeDtypeStruct` for each array. The child may then be any
+            pure step, and may read, reset or reorder its state.
+        per_iteration: Whether each iteration of the nearest `lax.scan` or `lax.map` has a state
+            of its own. They are stacked on a leading axis.
 
     Returns:
         A decorator for any function `(state, *args) -> (state, result)` around a boundary. Given
@@ -128,6 +174,13 @@ def managed(branch: Any = None, /) -> Any:
             return layer(..., 1, layer(..., 0, x))
         ```
     """
-    if branch is None or isinstance(branch, str):
-        return supports_descriptors(lambda fn: _child(fn, branch))
-    return managed()(branch)
+    if not isinstance(branch, str) and (init is not _NOT_GIVEN or per_iteration):
+        raise TypeError(
+            '`init` and `per_iteration` need a branch to keep the state in: `managed("name", ...)`.'
+        )
+    if branch is not None and not isinstance(branch, str):
+        return managed()(branch)
+    declared = None
+    if branch is not None and init is not _NOT_GIVEN:
+        declared = Declaration(branch, init, functools.partial(_keys_of_init, branch))
+    return supports_descriptors(lambda fn: _wrap(Child(fn, branch, declared, per_iteration)))

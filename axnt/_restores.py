@@ -8,93 +8,30 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from axnt._python.discovery import BLOCKS
-from axnt._python.globals import MISSING, variable_for
+from axnt._python.closures import hidden_user, nested_code, tagged
+from axnt._python.globals import MISSING, Call, Variable, variable_for
 from axnt._python.sites import Site, call_site, definition
 from axnt._python.wrappers import is_transform, layers, signature_of, supports_descriptors
-from axnt._state.slots import Leaves, Slot, overflows, struct_of
-from axnt._tracing import carrying, custom_derivatives, jax_internals
-from axnt._tracing.scope import Update, scope_for
-from axnt.quax._staging import trace_flat
-from axnt.quax._value import ARRAY_LIKE
+from axnt._state.declarations import Declaration
+from axnt._state.random_keys import STREAM
+from axnt._state.slots import Leaves, Slot
+from axnt._tracing import jax_internals, stale_traces
+from axnt._tracing.jax_internals import current_trace
+from axnt._tracing.routes import route_from
+from axnt.quax import _other_quax
 
 jax_internals.hide_from_tracebacks(__file__)
-carrying.install()
-custom_derivatives.install()
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
-_IMMUTABLE = (jax.ShapeDtypeStruct, bool, int, float, complex, str)
 
-
-def _check_arrays(key: str, default: Any) -> None:
-    for path, leaf in jax.tree.leaves_with_path(default):
-        if not isinstance(leaf, ARRAY_LIKE):
-            raise TypeError(
-                f"The default of {key + jax.tree_util.keystr(path)!r} is {leaf!r}, which is not an "
-                "array or a scalar. Keep only arrays in state, as `equinox.partition` would."
-            )
-        if isinstance(leaf, np.ndarray | np.generic) and overflows(
-            leaf, dtype := jnp.result_type(leaf)
-        ):
-            raise TypeError(f"The default of {key!r} has values that do not fit in {dtype}.")
-
-
-def _snapshot(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
-        with jax.ensure_compile_time_eval():
-            return jnp.copy(leaf)
-    # NumPy keeps a decorator from starting JAX's backend, which `jax.distributed` must precede.
-    return np.array(leaf)
-
-
-def _fixed_slot(key: str, default: Any) -> Slot:
-    """Copies the default, so that changing or donating the original does not reach it."""
-    _check_arrays(key, default)
-    if default is None:
-        raise TypeError(
-            f"The default of {key!r} is None, which has no shape. Give an array, or an "
-            f"initialiser such as `{key}=lambda x: jnp.zeros(x.shape)`."
-        )
-    arrays = [_snapshot(leaf) for leaf in jax.tree.leaves(default)]
-    return Slot.declare((key,), jax.tree.map(struct_of, default), lambda: arrays)
-
-
-class Initialiser:
-    """A default that depends on the shapes of the block's arguments."""
-
-    def __init__(self, key: str, fn: Callable[..., Any]) -> None:
-        self.key, self.fn = key, fn
-        self._cached = functools.lru_cache(64, typed=True)(self._trace)
-
-    def slot(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Slot:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        leaves = [struct_of(x) if isinstance(x, jax.Array | np.ndarray) else x for x in leaves]
-        cacheable = all(isinstance(x, _IMMUTABLE) for x in leaves)
-        return (self._cached if cacheable else self._trace)(structure, *leaves)
-
-    def _trace(self, structure: Any, *leaves: Any) -> Slot:
-        def make() -> Any:
-            args, kwargs = structure.unflatten(leaves)
-            default = self.fn(*args, **kwargs)
-            _check_arrays(self.key, default)
-            return default
-
-        jaxpr, result = trace_flat(make, jax.tree.structure(()), ())
-        template = result.unflatten(map(struct_of, jaxpr.out_avals))
-        return Slot.declare((self.key,), template, lambda: jax_internals.evaluate(jaxpr, ()))
-
-
-def _declare(key: str, default: Any) -> Slot | Initialiser:
+def _declare(key: str, default: Any) -> Declaration[Slot]:
     if not key.isidentifier() or keyword.iskeyword(key):
         raise ValueError(f"State key {key!r} becomes a global, so it must be a Python identifier.")
-    # A model is callable too, but it is a pytree of arrays.
-    if callable(default) and jax.tree.structure(default).node_data() is None:
-        return Initialiser(key, default)
-    return _fixed_slot(key, default)
+    if key == STREAM:
+        raise ValueError(f"State key {key!r} holds the stream of `axnt.next_key`. Rename it.")
+    return Declaration(key, default, functools.partial(Slot.declare, (key,)))
 
 
 def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
@@ -109,6 +46,8 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
             )
     if not inspect.isfunction(inner):
         raise TypeError(f"`@restores` takes a Python function, not {inner!r}. Wrap it in a `def`.")
+    if hidden := hidden_user(inner, keys):
+        return _innermost(hidden, keys)
     code = inner.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise TypeError(
@@ -129,12 +68,13 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
     return inner
 
 
-def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
+def _written(slot: Slot, old: Leaves, value: Any, site: Site) -> Leaves | None:
+    """The leaves to save, or None if the block left them as they were."""
     if value is MISSING:
         raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
     leaves, written = slot.flatten(value, site), None
-    for i, leaf in enumerate(leaves):
-        if leaf is old[i]:
+    for leaf, was in zip(leaves, old):
+        if leaf is was:
             continue
         written = leaves
         if isinstance(leaf, jax.core.Tracer) and not jax_internals.is_live(leaf):
@@ -143,39 +83,73 @@ def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
                 f"at {site}. Return the new value from the transformed function "
                 "and assign it in the block, or make that function the block."
             )
-    return slot, site, written
+    return written
 
 
-def _block(fn: Callable[..., Any], declared: dict[str, Slot | Initialiser]) -> Callable[..., Any]:
-    inner = _innermost(fn, list(declared))
-    callee = definition(inner)
-    variables = [variable_for(inner.__globals__, key) for key in declared]
-    declarations: list[Any] = list(declared.values())
-    has_initialisers = any(isinstance(d, Initialiser) for d in declarations)
+class Block:
+    """What a block knows before it is called."""
+
+    def __init__(self, fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> None:
+        self.inner = _innermost(fn, list(declared))
+        self.declared, self.callee = declared, definition(self.inner)
+        self.code = self.inner.__code__
+        self.defines_functions = any(nested_code(self.code))
+        self.has_initialisers = any(each.is_initialiser for each in declared.values())
+        self._fixed_slots: dict[bool, list[Slot]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # cloudpickle gives the function new globals, in which the variables have to be found anew.
+        state = {**vars(self), "_fixed_slots": {}}
+        state.pop("variables", None)
+        return state
+
+    @functools.cached_property
+    def variables(self) -> list[Variable]:
+        captured = {name for code in nested_code(self.code) for name in code.co_names}
+        variables = [variable_for(self.inner.__globals__, key) for key in self.declared]
+        for variable in variables:
+            variable.is_captured |= variable.name in captured
+        return variables
+
+    def slots(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
+        slots = self._fixed_slots.get(x64 := jax_internals.settings.jax_enable_x64)
+        if slots is None:
+            slots = [each.get(args, kwargs) for each in self.declared.values()]
+            if not self.has_initialisers:
+                self._fixed_slots[x64] = slots
+        return slots
+
+
+def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Callable[..., Any]:
+    block = Block(fn, declared)
 
     @functools.wraps(fn)
-    def block(*args: Any, **kwargs: Any) -> Any:
-        caller, trace, slots = sys._getframe(1), jax_internals.current_trace(), declarations
-        if has_initialisers:
-            slots = [d if isinstance(d, Slot) else d.slot(args, kwargs) for d in declarations]
-        site, scope = call_site(caller, callee), scope_for(trace)
-        before = scope.read(slots, site)
-        bindings, after = [], []
+    def restoring(*args: Any, **kwargs: Any) -> Any:
+        slots, site = block.slots(args, kwargs), call_site(sys._getframe(1), block.callee)
+        route = route_from(current_trace())
+        before = route.read(slots, site)
+        call = Call(sys._getframe(), current_trace())
+        call.code = block.code
+        if block.defines_functions:
+            call.code = block.inner.__code__ = tagged(block.code, call)
+        call.bind(block.variables, list(map(Slot.unflatten, slots, before)))
         try:
-            for i, variable in enumerate(variables):
-                bindings.append(variable.bind(slots[i].unflatten(before[i]), caller, trace))
             result = fn(*args, **kwargs)
+        except Exception as error:
+            _other_quax.add_note(error, list(map(Slot.unflatten, slots, before)))
+            raise
         finally:
-            for binding in bindings:
-                after.append(binding.release())
-        updates = []
-        for i, value in enumerate(after):
-            updates.append(_update(slots[i], before[i], value, site))
-        scope.commit(updates)
+            after = call.release()
+            if block.defines_functions:
+                block.inner.__code__ = block.code
+            if stale_traces.pending.any:
+                stale_traces.evict()
+        keys = zip(slots, before, after)
+        route.commit([(slot, site, _written(slot, old, new, site)) for slot, old, new in keys])
         return result
 
-    BLOCKS[block] = {key: d if isinstance(d, Slot) else None for key, d in declared.items()}
-    return block
+    restoring._axnt_block = block  # type: ignore[attr-defined]
+    return restoring
 
 
 def restores(**defaults: Any) -> Callable[[Fn], Fn]:
@@ -201,4 +175,4 @@ def restores(**defaults: Any) -> Callable[[Fn], Fn]:
     if not defaults:
         raise TypeError("`@restores` needs a key and its default, as in `@restores(count=0)`.")
     declared = {key: _declare(key, default) for key, default in defaults.items()}
-    return supports_descriptors(lambda fn: _block(fn, declared))
+    return supports_descriptors(lambda fn: _wrap(fn, declared))

@@ -2,7 +2,7 @@
 
 import jax
 
-from axnt import implicit, managed, restores
+from axnt import implicit, in_order, managed, restores
 
 total: jax.Array
 
@@ -32,3 +32,4 @@ for title, mistake in mistakes.items():
 
 fixed = managed(jax.jit(implicit(block)))
 print("Fixed:", implicit(lambda x: fixed(..., x))(None, 1.0)[1])
+print("Twice, in order:", implicit(in_order(lambda x: block(block(x))))(None, 1.0)[1])

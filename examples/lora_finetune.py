@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import quax
-from axnt import implicit, restores
-from quax.examples.lora import LoraArray, loraify
+from axnt import implicit, quax, restores
+from axnt.quax.examples.lora import LoraArray, loraify
 
 STEPS = 100
 model_key, lora_key, data_key = jax.random.split(jax.random.key(0), 3)

@@ -28,8 +28,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 def test_each_documented_message_is_in_the_source():
     nodes = (n for p in (ROOT / "axnt").rglob("*.py") for n in ast.walk(ast.parse(p.read_text())))
     text = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/errors.md").read_text(), re.M)
-    fragments = [match[2] for cell in cells for match in re.finditer(r"(`+)(.+?)\1(?!`)", cell)]
+    quotes = re.findall(r"^> .*", (ROOT / "docs/errors.md").read_text(), re.M)
+    fragments = re.findall(r"`(.+?)`", "".join(quotes))
     assert len(fragments) > 50
     assert [fragment for fragment in fragments if fragment not in text] == []
 

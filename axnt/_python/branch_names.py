@@ -13,6 +13,9 @@ from axnt._tracing import jax_internals
 jax_internals.hide_from_tracebacks(__file__)
 
 _FORMATTER = string.Formatter()
+# These also find one that the caller has already formatted into a string.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_TRACER = re.compile(r"Tracer[<(]|Traced<")
 
 
 def fields_of(template: str) -> list[str]:
@@ -48,13 +51,22 @@ class BranchName:
         return self.template.format_map(arguments)
 
     def _check(self, value: Any) -> None:
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(
-                f"Branch {self.template!r} is named after a traced value. Pass a Python int or "
-                "string, and keep it static. To scan over layers, stack their states instead."
-            )
-        if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+        if type(value) is int:
+            return
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
+            raise self._traced()
+        text = f"{value} {value!r}" if "!r" in self.template else f"{value}"
+        if _TRACER.search(text):
+            raise self._traced()
+        if _ADDRESS.search(text):
             raise TypeError(
                 f"Branch {self.template!r} would be named after the address of {value!r}, which "
                 'changes from run to run. Use an attribute, as in "{self.name}".'
             )
+
+    def _traced(self) -> TypeError:
+        return TypeError(
+            f"Branch {self.template!r} is named after a traced value. Pass a Python int or "
+            "string, and keep it static. To give each iteration of a scan its own state, use "
+            '`managed("layers", per_iteration=True)`.'
+        )

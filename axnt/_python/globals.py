@@ -1,94 +1,43 @@
-"""Binds state into a module's globals, for one thread, and watches how it is used there.
+"""Binds state into a module's globals, for one call of a block.
 
-A binding's dict key is a `str` subclass that equals the name only in its own thread. So threads
-need no lock around a block, which could deadlock with JAX's caches. The same comparison sees
-each use of the global, including those that JAX would cache and replay with a stale value.
+A binding's dict key is a `str` subclass that equals the name only for the code that it is meant
+for. So threads need no lock around a block, which could deadlock with JAX's caches, and a closure
+sees the block that it was defined in. The same comparison sees each use of the global.
 """
 
-import dis
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
 import jax
 
-from axnt._python.sites import is_library
+from axnt._python import uses
+from axnt._python.closures import tag_of
+from axnt._python.sites import frames_from, is_library
 from axnt._tracing import jax_internals
-from axnt._tracing.scope import CARRYING_TRANSFORMS
+from axnt._tracing.jax_internals import current_trace
 
 jax_internals.hide_from_tracebacks(__file__)
 
 MISSING: Any = object()
 
-_WRITES = (dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"])
 _lock = threading.Lock()
-
-
-class LostWrite(RuntimeError):
-    """State was assigned where the block would not see it."""
-
-
-class Binding(str):
-    __slots__ = ("frame", "shadowed", "trace", "variable")
-    __hash__ = str.__hash__
-
-    variable: "Variable"
-    shadowed: "Binding | None"
-    trace: Any
-    frame: FrameType | None
-
-    def __eq__(self, other: object) -> bool:
-        variable = self.variable
-        if type(other) is not str or other != variable.name:
-            return self is other
-        if variable.active.get(threading.get_ident(), variable.outside) is not self:
-            return False
-        if self.frame is not None and jax_internals.current_trace() is not self.trace:
-            _check_use(self, sys._getframe(1))
-        return True
-
-    def release(self) -> Any:
-        """Gives the final value, or MISSING if the block deleted it."""
-        variable, self.frame, self.trace = self.variable, None, None
-        namespace, active = variable.namespace, variable.active
-        _lent.containers.pop(id(self), None)
-        value = namespace.pop(self, MISSING)
-        with _lock:
-            if self.shadowed is not None:
-                active[threading.get_ident()] = self.shadowed
-                return value
-            del active[threading.get_ident()]
-            if not active and variable.outside is not None:
-                outside, variable.outside = variable.outside, None
-                if outside in namespace:
-                    namespace[variable.name] = namespace.pop(outside)
-        return value
+_frame = sys._getframe
 
 
 class Variable:
     """One name in one module."""
 
-    def __init__(self, namespace: dict[str, Any], name: str) -> None:
-        self.namespace, self.name = namespace, name
-        self.active: dict[int, Binding] = {}
-        self.outside: Binding | None = None  # Shows other threads a global that existed before.
+    __slots__ = ("__weakref__", "is_captured", "name", "namespace", "outside", "users")
 
-    def bind(self, value: Any, frame: FrameType, trace: Any) -> Binding:
-        binding = Binding(self.name)
-        binding.variable, binding.frame, binding.trace = self, frame, trace
-        thread = threading.get_ident()
-        with _lock:
-            if not self.active and self.name in self.namespace:
-                self.outside = outside = Binding(self.name)
-                outside.variable, outside.frame = self, None
-                self.namespace[outside] = self.namespace.pop(self.name)
-            binding.shadowed = self.active.get(thread)
-            self.active[thread] = binding
-        self.namespace[binding] = value
-        return binding
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self.namespace, self.name = namespace, sys.intern(name)
+        self.users = 0  # How many calls have it bound, in all threads.
+        self.outside: Binding | None = None  # Holds the module's own global of this name.
+        self.is_captured = False  # Whether a closure that may outlive its block uses it.
 
 
 _variables: weakref.WeakValueDictionary[tuple[int, str], Variable] = weakref.WeakValueDictionary()
@@ -99,76 +48,139 @@ def variable_for(namespace: dict[str, Any], name: str) -> Variable:
         return _variables.setdefault((id(namespace), name), Variable(namespace, name))
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    for const in code.co_consts:
-        if isinstance(const, CodeType):
-            yield const
-            yield from nested_code(const)
+class Binding(str):
+    __slots__ = ("call", "variable")
+    __hash__ = str.__hash__
+
+    call: "Call"
+    variable: Variable
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not str:
+            return self is other
+        call, variable, user = self.call, self.variable, _frame(1)
+        is_own_body = user.f_code is call.code and call is _running.call
+        if is_own_body and other is variable.name and current_trace() is call.trace:
+            return True
+        if other != variable.name or _meant(variable, user) is not self:
+            return False
+        if call is not _NO_CALL and current_trace() is not call.trace:
+            uses.check(variable.name, user, call.trace, call.frame)
+        return True
 
 
-def _check_use(binding: Binding, user: FrameType) -> None:
-    """Refuses a use of the global inside a function that JAX traces once and then replays."""
-    inner = set(jax_internals.enclosing(jax_internals.current_trace())) - set(
-        jax_internals.enclosing(binding.trace)
-    )
-    transforms = {staged[0] for staged in map(jax_internals.staged_for, inner) if staged}
-    if not transforms or user.f_globals is not binding.variable.namespace:
-        return
-    name, code = binding.variable.name, user.f_code
-    place = f"`{code.co_name}` ({code.co_filename}:{user.f_lineno})"
-    if code.co_code[user.f_lasti] in _WRITES:
-        raise LostWrite(
-            f"{place} assigns state {name!r} from inside a jit, loop or cond, but the block that "
-            "restored it is outside, so the write would be lost. Return the new value and assign "
-            f"it in the block, or move `@restores({name}=...)` onto the inner function."
-        )
-    if reused := _reused_function(user, binding.frame):
-        raise RuntimeError(
-            f"{place} reads state {name!r} while JAX traces `{reused.co_name}`. JAX caches that "
-            f"trace, so later calls would see a stale {name!r}. Pass it as an argument, or define "
-            f"`{reused.co_name}` inside the block."
-        )
-    if transforms <= CARRYING_TRANSFORMS:
-        value = binding.variable.namespace[binding]
-        _lent.containers.setdefault(id(binding), (binding, value, jax.tree.leaves(value)))
+class Call:
+    """One call of a block, which binds its keys while it runs."""
+
+    __slots__ = ("bindings", "caller", "code", "frame", "lent", "thread", "trace")
+
+    def __init__(self, frame: FrameType | None, trace: Any) -> None:
+        self.frame, self.trace, self.thread = frame, trace, threading.get_ident()
+        self.caller: Call | None = _running.call
+        self.code: CodeType | None = None
+        self.bindings: dict[Variable, Binding] = {}
+        # For each trace that is open inside this call: the leaves of each key as it began.
+        self.lent: dict[int, list[tuple[str, Any, list[Any]]]] = {}
+
+    def bind(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
+        with _lock:
+            for variable in variables:
+                if not variable.users and variable.outside is None:
+                    _set_aside(variable)
+                variable.users += 1
+        for variable, value in zip(variables, values):
+            binding = self.bindings[variable] = Binding(variable.name)
+            binding.call, binding.variable = self, variable
+            variable.namespace[binding] = value
+        _running.call = self
+
+    def release(self) -> list[Any]:
+        """Gives the final value of each key, or MISSING if the block deleted it."""
+        _running.call = self.caller
+        self.frame = self.trace = self.code = None
+        self.lent.clear()
+        values = [v.namespace.pop(binding, MISSING) for v, binding in self.bindings.items()]
+        with _lock:
+            for variable, binding in self.bindings.items():
+                binding.call = _NO_CALL  # Ends a cycle.
+                variable.users -= 1
+                if variable.outside is not None and not variable.users:
+                    _put_back(variable)
+        return values
+
+    def owner_of(self, variable: Variable) -> "Call | None":
+        call: Call | None = self
+        while call is not None and variable not in call.bindings:
+            call = call.caller
+        return call
 
 
-class _Lent(threading.local):
-    def __init__(self) -> None:
-        # The state that a loop body or an arm has read, and its leaves at that time.
-        self.containers: dict[int, tuple[Binding, Any, list[Any]]] = {}
+class _Running(threading.local):
+    call: Call | None = None
 
 
-_lent = _Lent()
+_running = _Running()
+_NO_CALL = Call(None, None)
 
 
-def check_not_mutated() -> None:
-    """Call once control flow is traced. Changing a dict in place needs no assignment to show."""
-    while _lent.containers:
-        _, (binding, value, before) = _lent.containers.popitem()
-        if list(map(id, jax.tree.leaves(value))) != list(map(id, before)):
-            raise RuntimeError(
-                f"State {binding.variable.name!r} was changed in place from inside a jit, loop or "
-                "cond, which runs its Python once whatever happens. Return the new value, and "
-                "assign it in the block."
-            )
+def _set_aside(variable: Variable) -> None:
+    if variable.name in variable.namespace:
+        outside = Binding(variable.name)
+        outside.call, outside.variable = _NO_CALL, variable
+        value, variable.outside = variable.namespace.pop(variable.name), outside
+        variable.namespace[outside] = value
 
 
-def _reused_function(user: FrameType, block: FrameType | None) -> CodeType | None:
-    """A function that JAX is tracing, and that was not defined during this call of the block."""
-    stack = []
-    frame: FrameType | None = user
-    while frame is not None and frame is not block:
-        stack.append(frame.f_code)
-        frame = frame.f_back
-    defined_here: set[CodeType] = set()
-    staging = False
-    for code in reversed(stack):
-        if is_library(code):
-            staging = staging or jax_internals.builds_jaxpr(code)
+def _put_back(variable: Variable) -> None:
+    outside: Any = variable.outside
+    if variable.is_captured and outside in variable.namespace:
+        return  # It stays, so that a closure which outlives its block cannot take it for the key.
+    value, variable.outside = variable.namespace.pop(outside, MISSING), None
+    if value is not MISSING:
+        variable.namespace[variable.name] = value
+
+
+def _meant(variable: Variable, user: FrameType) -> Binding | None:
+    """The binding that the code in `user` means by this name."""
+    running = _running.call
+    latest = running and running.owner_of(variable)
+    for frame in frames_from(user, running.frame if running else None):
+        if running is not None and frame.f_code is running.code:
+            break
+        tag = tag_of(frame.f_code)
+        owner = tag.owner_of(variable) if type(tag) is Call else None
+        # Threads that race to start one block can get each other's tags.
+        if owner is None or (latest is not None and owner.thread != latest.thread):
             continue
-        if staging and code not in defined_here:
-            return code
-        staging = False
-        defined_here.update(nested_code(code))
-    return None
+        if owner.frame is not None:
+            return owner.bindings[variable]
+        if not is_library(user.f_code):
+            raise uses.outlived(variable.name, user, frame.f_code)
+    return variable.outside if latest is None else latest.bindings[variable]
+
+
+def _calls() -> list[Call]:
+    calls, call = [], _running.call
+    while call is not None:
+        calls.append(call)
+        call = call.caller
+    return calls
+
+
+def lend_containers(trace: Any) -> None:
+    """Notes the leaves of each key that could change in place, as JAX begins a trace."""
+    if _running.call is None or jax_internals.is_own_function(trace):
+        return
+    for call in _calls():
+        call.lent[id(trace)] = lent = []
+        for variable, binding in call.bindings.items():
+            value = variable.namespace.get(binding)
+            if not isinstance(value, jax_internals.ARRAY_CLASSES):
+                lent.append((variable.name, value, jax.tree.leaves(value)))
+
+
+def check_containers(trace: Any) -> None:
+    """Changing a dict needs no assignment, and through an alias not even the global's name."""
+    for call in _calls():
+        for name, value, before in call.lent.pop(id(trace), ()):
+            uses.check_unchanged(name, value, before)

@@ -1,6 +1,7 @@
 """Finds the user's line, for error messages."""
 
 import os
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -28,6 +29,17 @@ class Site(NamedTuple):
 
 def is_library(code: CodeType) -> bool:
     return code.co_filename.startswith(_LIBRARIES)
+
+
+def is_equinox(filename: str) -> bool:
+    return filename.startswith(_LIBRARIES[-1])
+
+
+def frames_from(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:
+    """`frame` and its callers, up to but not including `stop`."""
+    while frame is not None and frame is not stop:
+        yield frame
+        frame = frame.f_back
 
 
 def definition(fn: Any) -> str:

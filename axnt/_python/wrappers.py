@@ -53,7 +53,10 @@ def is_transform(layer: Any) -> bool:
         if inspect.isfunction(layer)
         else type(layer).__module__
     )
-    return module != "axnt._restores" and module.partition(".")[0] in _TRANSFORM_PACKAGES
+    return (
+        module not in ("axnt._restores", "axnt._in_order")
+        and module.partition(".")[0] in _TRANSFORM_PACKAGES
+    )
 
 
 def supports_descriptors(decorate: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from axnt._state.slots import is_key
+from axnt._state.random_keys import is_key
 from axnt._state.state import State, as_state, describe
 
 # Copying a leaf of this size costs about as much as passing it to a jitted function.

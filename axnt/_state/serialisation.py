@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from axnt._state.slots import is_key
+from axnt._state.random_keys import is_key
 
 
 def _is_key_array(leaf: Any) -> bool:

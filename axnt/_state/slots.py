@@ -1,7 +1,6 @@
 """A slot is one declared key: its path, its type and the way to make its default."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axnt._state.state import EMPTY, Path, State, describe, show_path, with_entries
+from axnt._state import random_keys
+from axnt._state.random_keys import is_key
+from axnt._state.state import EMPTY, Path, State, describe, entries_of, show_path, with_entries
 from axnt._tracing import jax_internals
 from axnt.quax._value import ARRAY_LIKE, is_value
 
@@ -19,11 +20,8 @@ jax_internals.hide_from_tracebacks(__file__)
 Source = Callable[[], Sequence[Any]]
 Leaves = list[Any]
 
+_PLACES_KEPT = 1024
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-
-
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _rank(dtype: Any) -> int | None:
@@ -43,6 +41,12 @@ def struct_of(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
+def placed_like(x: Any, like: Any) -> Any:
+    """`x` on the devices that `like` was put on, if it was put on any."""
+    is_concrete = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
+    return jax.device_put(x, like.sharding) if is_concrete and like.committed else x
+
+
 def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
     if is_value(leaf):
         avals = []
@@ -51,10 +55,36 @@ def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
     return leaf.shape, leaf.dtype
 
 
-def _fold(key: jax.Array, branch: str) -> jax.Array:
-    # Python's own `hash` differs from process to process.
-    number = np.uint32(zlib.crc32(branch.encode(errors="backslashreplace")))
-    return jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), number).reshape(key.shape)
+class Defaults:
+    """Makes the defaults of one state, so that slots which share a source run it once."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Source, Sequence[Any]] = {}
+        self._raw_keys: dict[bytes, Path] = {}
+
+    def of(self, slot: "Slot") -> Any:
+        """The default of `slot`, in new buffers."""
+        if slot.source not in self._arrays:
+            self._arrays[slot.source] = slot.source()
+        structs, structure = jax.tree.flatten(slot.template)
+        arrays, leaves = self._arrays[slot.source], []
+        for i, struct in enumerate(structs, slot.start):
+            if is_key(struct.dtype):
+                leaves.append(
+                    jnp.copy(random_keys.fold_names(arrays[i], slot.path[: slot.unfolded]))
+                )
+                continue
+            if slot.unfolded and random_keys.is_raw(struct):
+                self._refuse_repeated_raw_key(slot, i)
+            leaves.append(jnp.array(arrays[i], struct.dtype))
+        return structure.unflatten(leaves)
+
+    def _refuse_repeated_raw_key(self, slot: "Slot", index: int) -> None:
+        with jax.core.eval_context():
+            data = np.asarray(slot.source()[index]).tobytes()
+        branches = slot.path[: slot.unfolded]
+        if self._raw_keys.setdefault(data, branches) != branches:
+            raise random_keys.raw_key_error(slot.path, "so two branches would draw alike")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -71,6 +101,9 @@ class Slot:
     source: Source
     start: int  # Where this default begins among the source's arrays.
     unfolded: int = 0  # How many branches, at the start of the path, PRNG keys have yet to take in.
+    repeatable: bool = False  # Whether the single restore leaves it out.
+    per_iteration: bool = False  # Whether the nearest loop has yet to stack it.
+    _placed: dict[Any, "Slot"] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def declare(cls, path: Path, template: Any, source: Source, start: int = 0) -> "Slot":
@@ -79,46 +112,51 @@ class Slot:
         has_values = any(map(is_value, leaves))
         array_type = types[0] if is_array and not has_values else None
         declared = template, structure, types, is_array, has_values, array_type
-        return cls(path, *declared, source, start)
+        return cls(path, *declared, source, start, repeatable=path[-1:] == (random_keys.STREAM,))
 
     def __repr__(self) -> str:
         return show_path(self.path)
 
-    def under(self, branches: Path) -> "Slot":
-        return self._at(branches + self.path) if branches else self
+    @property
+    def is_stream(self) -> bool:
+        return self.path[-1] == random_keys.STREAM
+
+    def under(self, branches: Path, per_iteration: bool = False) -> "Slot":
+        """This slot as the parent of those branches sees it."""
+        if not branches:
+            return self
+        # Building a slot takes 2 µs, which is a fifth of what a key adds to a trace.
+        placed = self._placed.get((branches, per_iteration))
+        if placed is None:
+            if len(self._placed) >= _PLACES_KEPT:
+                self._placed.clear()
+            placed = self._placed[branches, per_iteration] = self._at(branches + self.path)
+            placed.per_iteration |= per_iteration
+        return placed
 
     def below(self, depth: int) -> "Slot":
         """Undoes `under`."""
-        return self._at(self.path[depth:])
+        return self._at(self.path[depth:]) if depth else self
 
     def _at(self, path: Path) -> "Slot":
-        return Slot(
-            path,
-            self.template,
-            self.structure,
-            self.types,
-            self.is_array,
-            self.has_values,
-            self.array_type,
-            self.source,
-            self.start,
-            self.unfolded + len(path) - len(self.path),
-        )
+        unfolded = self.unfolded + len(path) - len(self.path)
+        return dataclasses.replace(self, path=path, unfolded=unfolded)
 
-    def default(self, made: dict[Source, Sequence[Any]]) -> Any:
-        """The default, in new buffers. `made` lets slots that share a source run it once."""
-        if self.source not in made:
-            made[self.source] = self.source()
-        structs, structure = jax.tree.flatten(self.template)
-        arrays = made[self.source][self.start : self.start + len(structs)]
-        return structure.unflatten([self._fresh(x, s.dtype) for x, s in zip(arrays, structs)])
+    def stacked(self, length: int) -> "Slot":
+        """This slot with a leading axis, along which its PRNG keys differ."""
 
-    def _fresh(self, array: Any, dtype: Any) -> Any:
-        if not is_key(dtype):
-            return jnp.array(array, dtype)
-        for branch in reversed(self.path[: self.unfolded]):
-            array = _fold(array, branch)
-        return jnp.copy(array)
+        def source() -> list[Any]:
+            leaves = jax.tree.leaves(Defaults().of(self))
+            stacks = [jnp.broadcast_to(x, (length, *x.shape)) for x in leaves]
+            return [random_keys.tell_apart(x, self.path) for x in stacks]
+
+        def add_axis(struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((length, *struct.shape), struct.dtype)
+
+        return Slot.declare(self.path, jax.tree.map(add_axis, self.template), source)
+
+    def is_like(self, other: "Slot") -> bool:
+        return (self.structure, self.types) == (other.structure, other.types)
 
     def fits(self, value: Any) -> bool:
         """Whether `value` is an array of just the declared type, as nearly all are."""
@@ -150,16 +188,10 @@ class Slot:
             raise self.mismatch(value, written_at, advice)
         if aval.dtype == dtype and (is_value(leaf) or _is_strong_array(leaf)):
             return leaf
-        have, want = _rank(aval.dtype), _rank(dtype)
-        # A stored array of another kind belongs to another model, even if it could be widened.
-        widens = written_at is not None or type(leaf) in (bool, int, float)
-        if (
-            is_value(leaf)
-            or have is None
-            or want is None
-            or have > want
-            or (have < want and not widens)
-        ):
+        if is_key(dtype) and str(aval.dtype) == str(dtype) and not is_value(leaf):
+            # A key that another version of JAX pickled has a dtype of its own, by the same name.
+            return jax.random.wrap_key_data(jax.random.key_data(leaf), dtype=dtype)
+        if is_value(leaf) or not _may_cast(leaf, dtype, is_written=written_at is not None):
             advice = f"Declare a default of dtype {aval.dtype}, or cast with `.astype`."
             raise self.mismatch(value, written_at, advice)
         return leaf.astype(dtype) if _is_strong_array(leaf) else jnp.array(leaf, dtype)
@@ -176,6 +208,18 @@ def _is_strong_array(x: Any) -> bool:
     return isinstance(x, jax.Array) and not jax.typeof(x).weak_type
 
 
+def _may_cast(leaf: Any, dtype: Any, is_written: bool) -> bool:
+    aval = jax.typeof(leaf)
+    have, want = _rank(aval.dtype), _rank(dtype)
+    if have is None or want is None:
+        return False
+    if is_written or type(leaf) in (bool, int, float):
+        return have <= want
+    # A stored array of another kind belongs to another model, and one of 64 bits would be cut.
+    is_double = aval.dtype in (np.float64, np.int64, np.uint64, np.complex128)
+    return have == want and (aval.dtype == dtype or aval.weak_type or not is_double)
+
+
 def _same_arrays(first: Any, second: Any) -> bool:
     def data(x: Any) -> np.ndarray:
         return np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
@@ -184,19 +228,26 @@ def _same_arrays(first: Any, second: Any) -> bool:
     return all(data(a).tobytes() == data(b).tobytes() for a, b in pairs)
 
 
+def check_alike(first: Slot, second: Slot) -> None:
+    if not first.is_like(second):
+        advice = (
+            "Give the mapped child a branch." if first.is_stream else "Declare it alike in both."
+        )
+        raise TypeError(
+            f"State {first} is declared as {describe(first.template)} by one block and as "
+            f"{describe(second.template)} by another. {advice}"
+        )
+
+
 def shared(first: Slot, second: Slot) -> Slot:
     """One slot for a key that two blocks declare, as two arms may. Their defaults must agree."""
     if (first.source, first.start) == (second.source, second.start):
         return first
-    if (first.structure, first.types) != (second.structure, second.types):
-        raise TypeError(
-            f"State {first} is declared as {describe(first.template)} by one block and as "
-            f"{describe(second.template)} by another. Declare it alike in both."
-        )
+    check_alike(first, second)
 
     def source() -> Sequence[Any]:
         with jax.core.eval_context():
-            agree = _same_arrays(first.default({}), second.default({}))
+            agree = _same_arrays(Defaults().of(first), Defaults().of(second))
         if not agree:
             raise ValueError(
                 f"State {first} has a different default in each of two blocks, so it is not "
@@ -208,5 +259,16 @@ def shared(first: Slot, second: Slot) -> Slot:
 
 
 def default_state(slots: Iterable[Slot]) -> State:
-    made: dict[Source, Sequence[Any]] = {}
-    return with_entries(EMPTY, [(slot.path, slot.default(made)) for slot in slots])
+    defaults = Defaults()
+    return with_entries(EMPTY, [(slot.path, defaults.of(slot)) for slot in slots])
+
+
+def slots_of(template: Any, source: Source) -> tuple[list[Slot], Any]:
+    """A slot for each key of a state, and the structure that has one leaf for each slot."""
+    if not isinstance(template, State):
+        return [Slot.declare((), template, source)], jax.tree.structure(0)
+    slots, start = [], 0
+    for path, value in entries_of(template):
+        slots.append(Slot.declare(path, value, source, start))
+        start += len(jax.tree.leaves(value))
+    return slots, jax.tree.structure(with_entries(EMPTY, [(slot.path, 0) for slot in slots]))

@@ -1,7 +1,9 @@
 """`State`: an immutable tree of named values."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+import weakref
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, ClassVar, NoReturn
 
 import jax
@@ -18,7 +20,8 @@ _new_tuple = tuple.__new__
 class State(tuple[Any, ...]):
     """Named state, as a pytree whose leaves are in sorted key order.
 
-    Read an entry as `state.momentum` or `state["layer.0"]`. A branch is a nested `State`.
+    Read an entry as `state.momentum` or `state["layer.0"]`. A branch is a nested `State`. `keys`,
+    `values`, `items` and `get` are as for a mapping, unless a key has that name.
 
     Example:
         ```python
@@ -32,6 +35,8 @@ class State(tuple[Any, ...]):
     _positions: ClassVar[dict[str, int]]
 
     def __new__(cls, entries: Mapping[str, Any] | None = None, /, **named: Any) -> "State":
+        if isinstance(entries, State):
+            entries = entries._asdict()
         named = {**(entries or {}), **named}
         for key in named:
             if not isinstance(key, str):
@@ -47,7 +52,12 @@ class State(tuple[Any, ...]):
         return tuple.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(self._lacks(name))
+        if name not in self._positions or name.startswith("__"):
+            raise AttributeError(self._lacks(name))
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._fields]
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"A State is immutable. Use `state._replace({name}=...)`.")
@@ -68,6 +78,18 @@ class State(tuple[Any, ...]):
 
     def __repr__(self) -> str:
         return describe(self)
+
+    def keys(self) -> KeysView[str]:
+        return self._positions.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._asdict().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._asdict().items()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self._positions else default
 
     def _asdict(self) -> dict[str, Any]:
         """The entries of this level, as a new dict."""
@@ -92,15 +114,12 @@ def _list_keys(keys: tuple[str, ...]) -> str:
 State.__module__ = "axnt"
 
 
-def _absent(name: str) -> property:
+_MAPPING_METHODS = ("get", "items", "keys", "values")
+_TUPLE_METHODS = ("count", "index")
+
+
+def _entry_attribute(name: str) -> property:
     return property(lambda self: State.__getattr__(self, name))
-
-
-def _reader(position: int) -> property:
-    return property(lambda self: tuple.__getitem__(self, position))
-
-
-_RESERVED = frozenset([*vars(State), "_fields", "_positions", *dir(object)])
 
 
 def _from_values(cls: type[State], /, *values: Any) -> State:
@@ -109,10 +128,9 @@ def _from_values(cls: type[State], /, *values: Any) -> State:
 
 def _make_class(fields: tuple[str, ...]) -> type[State]:
     """JAX flattens a tuple with `_fields` in C++, and tells key sets apart by their class."""
+    hidden = [*_TUPLE_METHODS, *(name for name in _MAPPING_METHODS if name in fields)]
     namespace = {
-        "count": _absent("count"),
-        "index": _absent("index"),
-        **{key: _reader(i) for i, key in enumerate(fields) if _is_attribute(key)},
+        **{name: _entry_attribute(name) for name in hidden},
         "__slots__": (),
         "__module__": "axnt",
         "__qualname__": f"State[{_list_keys(fields)}]",  # For JAX's messages on mismatched trees.
@@ -127,16 +145,14 @@ def _make_class(fields: tuple[str, ...]) -> type[State]:
     return cls
 
 
-def _is_attribute(key: str) -> bool:
-    return key not in _RESERVED and not (key.startswith("__") and key.endswith("__"))
-
-
-_classes: dict[tuple[str, ...], type[State]] = {}
+# Weak, so that a state whose keys keep changing does not leave a class behind for each set.
+_classes: weakref.WeakValueDictionary[tuple[str, ...], type[State]] = weakref.WeakValueDictionary()
+_classes_lock = threading.RLock()
 
 
 def _build(fields: tuple[str, ...], values: Iterable[Any]) -> State:
-    # `setdefault` is atomic, so racing threads agree on one class.
-    cls = _classes.get(fields) or _classes.setdefault(fields, _make_class(fields))
+    with _classes_lock:
+        cls = _classes.get(fields) or _classes.setdefault(fields, _make_class(fields))
     return _new_tuple(cls, values)
 
 
@@ -151,16 +167,24 @@ def show_path(path: Path) -> str:
     return repr("/".join(path))
 
 
-def as_state(given: Any, path: Path = ()) -> State:
-    """One level of what a caller passed as state. Deeper dicts may be branches or values."""
+def as_branch(given: Any) -> State | None:
+    """`given` as a State, if it is one, a mapping with string keys or a namedtuple."""
     if isinstance(given, State):
         return given
-    if given is None:
-        return EMPTY
-    if isinstance(given, Mapping):
-        return State(given)
     if isinstance(given, tuple) and hasattr(given, "_fields"):
         return State(dict(zip(given._fields, given)))
+    is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
+    return State(given) if is_named else None
+
+
+def as_state(given: Any, path: Path = ()) -> State:
+    """One level of what a caller passed as state. Deeper dicts may be branches or values."""
+    if given is None:
+        return EMPTY
+    if (state := as_branch(given)) is not None:
+        return state
+    if isinstance(given, Mapping):
+        return State(given)  # This names the key that is not a string.
     if path:
         raise TypeError(
             f"State {show_path(path)} is a branch, so it takes a State or a mapping, not "
@@ -170,7 +194,8 @@ def as_state(given: Any, path: Path = ()) -> State:
         raise TypeError("`...` stands for the state only in a call to a `@managed` function.")
     raise TypeError(
         f"The state must be None, a State, a mapping or a namedtuple, not {describe(given)}. "
-        "It comes before the other arguments, as in `state, y = step(None, x)`."
+        "It comes before the other arguments: `state, y = step(state, x)`. If this is a "
+        "`@managed` child in another step, write `child(..., x)`."
     )
 
 

@@ -1,16 +1,19 @@
 """Every use of JAX's private modules outside quax. What quax needs too is passed on from there."""
 
+import contextlib
 import functools
 import json
 import operator
 import os
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core as jex
-from jax._src import core, effects, source_info_util
+from jax._src import core, effects, pjit, source_info_util, util
 from jax._src.array import ArrayImpl
 from jax._src.core import to_concrete_value
 from jax._src.export import _export
@@ -46,12 +49,24 @@ _JAX_FOLDER = os.path.join(*jax.__path__, "")
 is_eager: Callable[[Any], bool] = functools.partial(operator.is_, core.eval_trace)
 
 
-def staged_for(trace: Any) -> tuple[str, str] | None:
-    """If `trace` builds a jaxpr: the transform that asked for it, and the function's name."""
+settings: Any = jax.config  # Its options are added at run time.
+
+set_trace: Callable[[Any], None] = core.trace_ctx.set_trace
+
+
+class Staging(NamedTuple):
+    """Why a trace is building a jaxpr."""
+
+    transform: str
+    function: str
+    filename: str
+
+
+def staged_for(trace: Any) -> Staging | None:
     if not isinstance(trace, partial_eval.DynamicJaxprTrace):
         return None
     info: Any = trace.frame.debug_info
-    return info.traced_for, info.func_name
+    return Staging(info.traced_for, info.func_name, info.func_filename or "")
 
 
 def enclosing(trace: Any) -> Iterator[Any]:
@@ -67,7 +82,7 @@ def is_live(tracer: Any) -> bool:
     return any(getattr(trace, "tag", trace) is tag for trace in enclosing(current_trace()))
 
 
-def _open(jaxpr: Jaxpr) -> Jaxpr:
+def opened(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
 
@@ -87,21 +102,29 @@ def keep_outputs(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[boo
         for eqn in jaxpr.eqns:
             if eqn.effects and eqn.primitive.name in ("jit", "shard_map"):
                 body = eqn.params["jaxpr"]
-                pure = without_effects(_open(body))
-                pure = pure if body is _open(body) else _close(pure, body.consts)
+                pure = without_effects(opened(body))
+                pure = pure if body is opened(body) else _close(pure, body.consts)
                 eqn = eqn.replace(params={**eqn.params, "jaxpr": pure})
             eqns.append(eqn.replace(effects=jex.no_effects) if eqn.effects else eqn)
         return jaxpr.replace(eqns=eqns, effects=jex.no_effects)
 
-    jaxpr = without_effects(_open(closed)) if closed.effects else _open(closed)
+    jaxpr = without_effects(opened(closed)) if closed.effects else opened(closed)
     jaxpr, used_consts, used_inputs = partial_eval.dce_jaxpr_consts(jaxpr, wanted)
     consts = [const for const, used in zip(closed.consts, used_consts) if used]
     return _close(jaxpr, consts), used_inputs
 
 
+class _Rehearsal(partial_eval.DynamicJaxprTrace):
+    __slots__ = ()
+
+
+def is_rehearsal(trace: Any) -> bool:
+    return isinstance(trace, _Rehearsal)
+
+
 def call_abstractly(fun: Any, avals: Sequence[Any]) -> None:
     """Runs a flat function on tracers, and builds no jaxpr that JAX could cache."""
-    trace = partial_eval.DynamicJaxprTrace(fun.debug_info, parent_trace=current_trace())
+    trace = _Rehearsal(fun.debug_info, parent_trace=current_trace())
     try:
         with jex.set_current_trace(trace):
             fun.call_wrapped(*(trace.new_arg(aval, source_info_util.current()) for aval in avals))
@@ -124,15 +147,120 @@ def allow_in_control_flow(effect: type) -> None:
     effects.remat_allowed_effects.add_type(effect)
 
 
-def intercept_bind(primitive: jex.Primitive, handler: Callable[..., Any]) -> None:
-    """Calls `handler(trace, args, params)` first; unless it gives None, that is the result."""
-    proceed = primitive.bind_with_trace
+def share_level(trace: Any) -> None:
+    """Makes `trace` count as its parent for those who compare trace levels, as Flax NNX does."""
+    trace._weakref = trace.parent_trace._weakref
 
-    def bind_with_trace(trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        result = handler(trace, args, params)
-        return proceed(trace, args, avals, params) if result is None else result
 
-    primitive.def_bind_with_trace(bind_with_trace)
+def belongs_to(x: Any, trace: Any) -> bool:
+    return isinstance(x, core.Tracer) and x._trace is trace
+
+
+def intercept(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Replaces a function or method with `hook(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(functools.partial(hook, original)))
+
+
+def intercept_jit(is_stale: Callable[[Any, Jaxpr], bool]) -> None:
+    """Asks `is_stale(function, jaxpr)` in each call that misses jit's fast path.
+
+    If it is, the call runs, but does not join the fast path.
+    """
+
+    def run(original: Any, params: Any, arrays: Any, function: Any, *args: Any) -> Any:
+        stale = is_stale(function, params.params["jaxpr"])
+        *results, executable, profiler, constants = original(params, arrays, function, *args)
+        return (*results, None if stale else executable, profiler, constants)
+
+    intercept(pjit, "_run_python_pjit", run)
+
+
+def watch_staging(begin: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    """Calls `begin(trace)` before JAX traces a function to a jaxpr, and `end(trace)` after."""
+    trace_class: Any = partial_eval.DynamicJaxprTrace
+    frame_class: Any = partial_eval.JaxprStackFrame
+    start, finish = trace_class.__init__, frame_class.to_jaxpr
+
+    def __init__(trace: Any, *args: Any, **kwargs: Any) -> None:
+        start(trace, *args, **kwargs)
+        begin(trace)
+
+    def to_jaxpr(frame: Any, trace: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(trace, "tag"):  # With one it holds only tangents, and no function ran in it.
+            end(trace)
+        return finish(frame, trace, *args, **kwargs)
+
+    trace_class.__init__, frame_class.to_jaxpr = __init__, to_jaxpr
+
+
+def evict(functions: Sequence[Any]) -> None:
+    """Drops all that JAX has cached for these functions."""
+    caches = [cache for cache in list(util._caches) if hasattr(cache, "evict_weakref")]
+    if partial_eval.trace_to_jaxpr not in caches:
+        raise RuntimeError(f"axnt cannot find the tracing cache of jax {jax.__version__}.")
+    for cache in caches:
+        for function in functions:
+            with contextlib.suppress(TypeError):  # What cannot be a key is not in the cache.
+                cache.evict_weakref(function)
+
+
+def is_jax(code: CodeType) -> bool:
+    return code.co_filename.startswith(_JAX_FOLDER)
+
+
+def is_own_function(trace: Any) -> bool:
+    """Whether `trace` is for the `jit` around one of JAX's own functions, such as `jnp.add`."""
+    info = trace.frame.debug_info
+    is_jit = info is not None and info.traced_for == "jit"
+    return is_jit and (info.func_filename or "").startswith(_JAX_FOLDER)
+
+
+def running(*names: str) -> Iterator[FrameType]:
+    """The frames in which JAX's functions with these names are running, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in names and is_jax(frame.f_code):
+            yield frame
+        frame = frame.f_back
+
+
+def is_shape_only() -> bool:
+    """Whether the innermost `jit` being traced is that of `jax.eval_shape`, and so never runs."""
+    entries = running("eval_shape", "jit_eval_shape", "cache_miss", "make_jaxpr_f")
+    return next((frame.f_code.co_name for frame in entries), "").endswith("eval_shape")
+
+
+def unrolled_loop() -> FrameType | None:
+    """Under `jax.disable_jit`, the innermost loop that JAX is running in Python."""
+    return next(running("scan", "while_loop"), None) if settings.jax_disable_jit else None
+
+
+def iteration_of(loop: FrameType) -> tuple[int, int] | None:
+    """The index and the length of an unrolled scan, or None for a loop of unknown length."""
+    return (loop.f_locals["i"], loop.f_locals["length"]) if loop.f_code.co_name == "scan" else None
+
+
+def maps_over_tangents(axis: Any) -> bool:
+    """Whether this `vmap` axis is that of `jacfwd`, whose lanes are all one evaluation."""
+    for frame in running("vmap_f"):
+        if frame.f_locals.get("axis_data") is axis:
+            caller = frame.f_back
+            while caller is not None and caller.f_code.co_name.startswith("reraise"):
+                caller = caller.f_back
+            return caller is not None and caller.f_code.co_name == "jacfun"
+    return False
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes over which `x` may differ."""
+    return jax.typeof(x).mat.varying
+
+
+def hold_serialisable_classes_weakly() -> None:
+    """`jax.export` would otherwise keep the class of each key set for good."""
+    registry: Any = weakref.WeakKeyDictionary(_export.serialization_registry)
+    _export.serialization_registry = registry
 
 
 def serialise_family(

@@ -12,7 +12,7 @@ import pytest
 from jax.interpreters.mlir import make_ir_context
 from support import assert_close, run_python
 
-from axnt import State, implicit, init, managed, restores, unwrap
+from axnt import State, implicit, init, managed, next_key, restores, unwrap
 from axnt._names import RESERVED, leaf_names
 from axnt.coreml._simulator import Simulator
 from axnt.coreml._tools import ct, quiet, stablehlo_coreml
@@ -134,11 +134,70 @@ def test_a_block_held_by_the_instance_points_to_init():
         Model.delegate.state_leaves()
 
 
-def test_after_a_trace_they_give_defaults_whatever_state_it_had():
+def test_a_call_does_not_change_what_the_code_shows():
     step = implicit(lambda x, both: (add(x), both and remember(x)))
     assert step.initial_state._fields == ("last", "total")
     step({"total": x, "spare": 1.0}, x, False)
-    assert_close(step.initial_state, State(total=np.zeros(2)))
+    assert_close(step.initial_state, State(last=np.zeros(2), total=np.zeros(2)))
+    assert [name for name, _ in step.state_leaves(x, both=False)] == ["total"]
+
+
+def test_calls_that_disagree_give_no_answer_but_arguments_do():
+    step = jax.jit(implicit(restores(cache=lambda x: jnp.zeros(x.shape))(lambda x: x)))
+    for size in (2, 5, 2):
+        step(None, jnp.ones(size))
+    with pytest.raises(ValueError, match=r"different states.*axnt\.init"):
+        unwrap(step).initial_state  # noqa: B018
+    assert unwrap(step).state_leaves(jnp.ones(3))[0][1].shape == (3,)
+    assert list(unwrap(step).cml_state_specs(jnp.ones(3))) == ["state.cache"]
+    specs = unwrap(step).cml_state_specs(x, state={"cache": x}, function_name="main")
+    assert list(specs["main"]) == ["state['cache']"]
+
+
+class Stack:
+    layers = ()
+
+    def loop(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def counted(self, x):
+        return [layer(x) for _, layer in enumerate(self.layers)]
+
+    def item(self, x):
+        return self.layers[0](x)
+
+    def named(self, x):
+        return [layer(x) for layer in self.table.values()]
+
+    def scanned(self, x):
+        return jax.lax.map(self.layer, x)
+
+    def scaled(self, x):
+        return jax.lax.cond(x.sum() > 0, add, jnp.sin, self.gain * x[0] + self.bias.sum())
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(Stack.loop, Stack.counted, Stack.item, Stack.named, Stack.scanned),
+        lambda block, x: block(x),
+        lambda blocks, x: blocks[x.ndim](x),
+        lambda block, x: jax.grad(block)(x),
+        lambda block, x: jax.lax.cond(x > 0, add, block, x),
+        lambda block, x: jax.lax.fori_loop(0, 2, block, x),
+        lambda *blocks: [block() for block in blocks],
+    ],
+)
+def test_blocks_that_arrive_with_the_arguments_are_never_left_out(fn):
+    with pytest.raises(ValueError, match="may call blocks"):
+        implicit(fn).initial_state  # noqa: B018
+
+
+def test_arrays_on_self_and_the_random_stream_need_no_arguments():
+    assert implicit(Stack.scaled).initial_state._fields == ("total",)
+    assert implicit(lambda: next_key()).initial_state._fields == ("next_key",)
 
 
 def test_defaults_that_core_ml_would_change_are_reported():
@@ -216,7 +275,7 @@ def test_symbolic_shapes_bind_by_position(convert):
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), jnp.float32)
     assert convert(step, step.initial_state, rows)[1] == ["total"]
     with pytest.raises(ValueError, match="no input for 'total'"):
-        convert(step, None, rows)
+        convert(implicit(step.fn), None, rows)
 
 
 def test_axnt_works_without_the_extra_and_says_what_to_install():

@@ -266,7 +266,7 @@ def test_a_donating_child_leaves_the_callers_state_alone():
 def test_a_wrapper_that_loops_over_the_state_is_told_what_to_do():
     child = managed("c")(lambda state, xs: jax.lax.scan(implicit(add), state, xs))
     step = implicit(lambda xs: child(..., xs))
-    raises_each_time(TypeError, "loop inside `@implicit`", step, None, jnp.ones(2))
+    raises_each_time(TypeError, r"managed\(name, init=", step, None, jnp.ones(2))
 
 
 def test_a_bare_child_runs_eagerly():

@@ -330,11 +330,15 @@ def test_threads_inside_one_block_keep_their_own_state(wrap):
     assert existing == "mine"
 
 
-def test_another_thread_still_sees_the_modules_own_global():
+def read_existing():
+    return existing
+
+
+def test_another_thread_sees_the_modules_own_global_but_for_the_blocks_closures():
     @implicit
-    @restores(existing=0.0)
+    @restores(existing=2.0)
     def step():
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: existing).result()
+            return pool.submit(read_existing).result(), pool.submit(lambda: existing).result()
 
-    assert step(None)[1] == "mine"
+    assert step(None)[1] == ("mine", 2)

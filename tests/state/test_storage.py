@@ -12,7 +12,16 @@ import orbax.checkpoint as ocp
 import pytest
 from support import ROOT, assert_close, finish, run_python, start_python
 
-from axnt import State, deserialise_filter, implicit, init, restores, serialise_filter
+from axnt import (
+    State,
+    deserialise_filter,
+    implicit,
+    init,
+    managed,
+    restores,
+    resume,
+    serialise_filter,
+)
 
 MODEL = """
 import jax, numpy as np
@@ -99,7 +108,9 @@ def test_the_stored_pickle_opens():
     branch = State(cache=jnp.arange(3.0), rng=jax.random.key(7))
     expected = State({"layer.0": branch}, count=jnp.int32(3), pair={"a": np.float32(0.5)})
     assert jax.tree.structure(state) == jax.tree.structure(expected)
-    assert_close(state, expected)
+    assert_close(resume(state, expected), expected)
+    reader = managed("layer.0")(implicit(restores(rng=jax.random.key(0))(lambda: rng)))
+    assert_close(jax.jit(implicit(lambda: reader(...)))(state)[1], jax.random.key(7))
 
 
 @restores(rows=lambda x: jnp.zeros(x.shape))
