@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from export.packages import both_precisions
 from jax import lax
 from support import ROOT, assert_close
 
@@ -17,13 +18,7 @@ from axnt._export import report as _report
 from axnt.coreml._tools import ct
 from quax.examples.unitful import Unitful, meters
 
-both_precisions = pytest.mark.parametrize("precision", [None, "float16"])
 x = np.array([1.0, -2.0], np.float32)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.mlpackage"
 
 
 def holder(default):

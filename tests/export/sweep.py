@@ -41,11 +41,13 @@ def check(fn, inputs, path, precision, target, seed=0, verify=True):
     example = [draw(each, generator, "normal") for each in inputs]
     options = {"path": path, "precision": precision, "verify": verify, "state": ()}
     target.export(lambda state, *xs: (state, jax.tree.leaves(fn(*xs))), *example, **options)
+    if path.suffix == ".mlpackage":
+        assert importlib.import_module("coreml.device_patterns").faults(path) == []
     model, reference, wrong = target.load(path), jax.jit(fn), {}
     is_coarse = precision is not None or model._layout.uses_float16
     for style in STYLES:
         arrays = [draw(each, generator, style) for each in inputs]
-        outputs = model.predict({f"xs_{i}": x for i, x in enumerate(arrays, 0)}).values()
+        outputs = model.predict({f"xs_{i}": x for i, x in enumerate(arrays)}).values()
         pairs = zip(outputs, jax.tree.leaves(reference(*arrays)), strict=True)
         if problems := [p for pair in pairs if (p := mismatch(*pair, is_coarse))]:
             wrong[style] = problems[0]
