@@ -1,5 +1,6 @@
 """How far one tensor is from another, and how far it may be."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,24 @@ def error(actual: np.ndarray, expected: np.ndarray, bar: Bar) -> float:
         return float(worst)
     scale = np.linalg.norm(ordinary) + bar.negligible * np.sqrt(max(ordinary.size, 1))
     return float(max(np.linalg.norm(distances[np.abs(theirs) < _MASK]) / scale, worst / _OUTLIER))
+
+
+def is_within_spread(
+    actual: np.ndarray, expected: np.ndarray, neighbours: Sequence[np.ndarray], bar: Bar
+) -> bool:
+    """Whether JAX itself moves as far from `expected`, when its inputs are merely rounded."""
+
+    def exact_part(x: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(x), 0, x) if x.dtype.kind == "f" else x
+
+    # An integer or an infinity may differ only at an element where JAX's own does.
+    moved = np.zeros(expected.shape, bool)
+    for each in neighbours:
+        moved |= differences(exact_part(each), exact_part(expected))
+    ours, *spreads = (
+        error(np.where(moved, expected, x), expected, bar) for x in (actual, *neighbours)
+    )
+    return ours <= max(bar.tolerance, 2 * max(spreads, default=0))
 
 
 def describe_worst(actual: np.ndarray, expected: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """An entry point: a user's step, seen as a function of flat, named tensors."""
 
+import copy
 import functools
 import inspect
 from collections import OrderedDict
@@ -17,14 +18,19 @@ from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
 from axnt._python.wrappers import is_jitted, layers
 from axnt._state.packing import PackedState, unpack
-from axnt._state.slots import struct_of
-from axnt._state.state import EMPTY, State, with_entries
+from axnt._state.slots import overflows, struct_of
+from axnt._state.state import EMPTY, State, describe, with_entries
 from axnt._tracing import jax_internals
 from axnt._tracing.store import Store
 
 
-def _is_number(leaf: Any) -> bool:
-    return type(leaf) in (bool, int, float, complex)
+def _as_jax_has_it(leaf: Any) -> Any:
+    """A leaf of a pure step's state, with a dtype that JAX will not change."""
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        if overflows(leaf, dtype := jnp.result_type(leaf)):
+            raise ValueError(f"`state=` holds {describe(leaf)}, which does not fit in {dtype}.")
+        return np.asarray(leaf, dtype)
+    return leaf
 
 
 def _is_input(leaf: Any) -> bool:
@@ -60,9 +66,7 @@ class EntryPoint:
         found = [(path, leaf) for path, leaf in found if _is_input(leaf)]
         self.input_names = tensor_names([path_parts(path) for path, _ in found])
         self.examples = [leaf for _, leaf in found]
-        self.input_types = [struct_of(leaf) for leaf in self.examples]
-        pairs = zip(self.input_names, self.input_types)
-        self.inputs = [Tensor.of(name, struct, "Input") for name, struct in pairs]
+        self._set_types([struct_of(leaf) for leaf in self.examples])
         self.output_names: list[str] = []
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -118,6 +122,18 @@ class EntryPoint:
         self.output_names = tensor_names(_output_paths(result), self.input_names, "_output")
         return state, jax.tree.leaves(result)
 
+    def resized(self, shapes: Sequence[tuple[int, ...]]) -> "EntryPoint":
+        """The same entry point, for inputs of other shapes."""
+        other = copy.copy(self)
+        other._set_types(
+            [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, self.input_types)]
+        )
+        return other
+
+    def _set_types(self, types: list[jax.ShapeDtypeStruct]) -> None:
+        self.input_types = types
+        self.inputs = [Tensor.of(name, x, "Input") for name, x in zip(self.input_names, types)]
+
     def unset_parameters(self) -> set[str]:
         return self._signature.parameters.keys() - self._arguments.keys()
 
@@ -125,9 +141,7 @@ class EntryPoint:
         """A boundary's keys, from `given` or their defaults. For a pure step, all of `given`."""
         given = unpacked(given)
         if not self.is_boundary and given is not None and not self._hides_boundary(given):
-            return jax.tree.map(
-                lambda x: jnp.array(x, jnp.result_type(x)) if _is_number(x) else x, given
-            )
+            return jax.tree.map(_as_jax_has_it, given)
         self.is_boundary = True
         slots, store = declared_slots(self._step, self.input_types, {}), Store(unpack(given), None)
         return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in slots])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive, primitives, set_current_trace
@@ -98,53 +97,3 @@ def inline(jaxpr: jax_internals.Jaxpr) -> tuple[jax_internals.Jaxpr, list[Any]]:
     """A jaxpr with no calls that takes its weights as its first inputs, and those weights."""
     flat = jax.make_jaxpr(lambda *args: Inliner.run(jaxpr, args)[0])(*jaxpr.in_avals)
     return jax_internals.consts_as_inputs(flat)
-
-
-def run_with_limit(
-    jaxpr: jax_internals.Jaxpr, arguments: Sequence[Any], most_turns: Any
-) -> tuple[list[Any], Any]:
-    """The results of an inlined jaxpr, and whether each `while_loop` ended in time.
-
-    Verification makes up inputs, and `while x < 100: x *= 2` would never return from zeros.
-    """
-    results, limit = _limited(jaxpr, arguments, most_turns)
-    return results, limit > 0
-
-
-def _limited(jaxpr: jax_internals.Jaxpr, operands: Sequence[Any], limit: Any) -> Any:
-    trace = _Limiter()
-    trace.limit = limit
-    return trace.call(lambda *args: jax_internals.evaluate(jaxpr, args), operands), trace.limit
-
-
-class _Limiter(Interpreter):
-    limit: Any  # It becomes zero once a loop has reached it.
-
-    def intercepts(self, primitive: Primitive) -> bool:
-        return primitive in _control_flow.PRIMITIVES
-
-    def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
-        if primitive is not primitives.while_p:
-            results, self.limit = _control_flow.rebuild(
-                primitive, params, _limited, operands, self.limit
-            )
-            return results
-        split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-
-        def wanted(carry: list[Any]) -> Any:
-            return jax_internals.evaluate(params["cond_jaxpr"], [*operands[:split], *carry])[0]
-
-        def goes_on(carried: Any) -> Any:
-            carry, limit, _ = carried
-            return jnp.any(wanted(carry)) & (limit > 0)
-
-        def turn(carried: Any) -> Any:
-            carry, limit, turns = carried
-            new, limit = _limited(params["body_jaxpr"], [*operands[split:start], *carry], limit)
-            if (lanes := wanted(carry)).ndim:  # Under `vmap`, a lane that has ended stands still.
-                masks = [jnp.expand_dims(lanes, range(lanes.ndim, x.ndim)) for x in new]
-                new = list(map(jnp.where, masks, new, carry))
-            return new, jnp.where(turns < limit, limit, 0), turns + 1
-
-        results, self.limit, _ = lax.while_loop(goes_on, turn, (operands[start:], self.limit, 0))
-        return results

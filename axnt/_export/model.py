@@ -57,11 +57,16 @@ class Runner(abc.ABC):
         """Shows `watch` the values of the latest call, by their nodes' labels, if it can."""
 
 
-def _checked(role: str, tensor: Tensor, given: Any) -> np.ndarray:
+def _checked(role: str, tensor: Tensor, given: Any, sizes: dict[str, int]) -> np.ndarray:
+    """`sizes` collects the value of each symbolic size, which all inputs must agree on."""
     what = f"{role} {tensor.name!r}"
     array = given if isinstance(given, jax.Array) else np.asarray(given)
-    if array.shape not in (tuple(tensor.shape), tuple(tensor.shape) or (1,)):
-        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, not {array.shape}.")
+    for variable, size in zip(tensor.shape, array.shape):
+        if isinstance(variable, str) and size:
+            sizes.setdefault(variable, size)
+    shape = tuple(sizes.get(size, size) for size in tensor.shape)
+    if array.shape not in (shape, shape or (1,)):
+        raise ValueError(f"{what} has shape {shape}, not {array.shape}.")
     dtype = None if tensor.dtype == KEY else jnp.dtype(tensor.dtype)
     if dtype is None or jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         fits = str(array.dtype) == tensor.dtype
@@ -75,7 +80,7 @@ def _checked(role: str, tensor: Tensor, given: Any) -> np.ndarray:
         given, array = np.asarray(array), np.asarray(array).astype(dtype, copy=False)
         if not jnp.issubdtype(dtype, jnp.inexact) and (array != given).any():
             raise ValueError(f"{what} has values that do not fit in {tensor.dtype}.")
-    return held(array).reshape(tensor.held_shape)
+    return held(array.reshape(shape))
 
 
 class Model:
@@ -124,7 +129,9 @@ class Model:
                 f"The given state lacks {sorted(set(names) - set(given))}, and the package lacks "
                 f"{sorted(set(given) - set(names))}. Start from `model.state`, and change that."
             )
-        self._runner.write_state([_checked("State", x, given[x.name]) for x in self._layout.leaves])
+        self._runner.write_state(
+            [_checked("State", x, given[x.name], {}) for x in self._layout.leaves]
+        )
 
     def _function(self, function: str | None) -> str:
         if function is not None and function not in self.functions:
@@ -148,6 +155,12 @@ class Model:
             raise TypeError(f"`predict` takes a dict with the keys {names}.")
         if set(inputs) != set(names):
             raise ValueError(f"Function {function!r} takes the inputs {names}, not {list(inputs)}.")
-        arrays = {x.name: _checked("Input", x, inputs[x.name]) for x in signature.inputs}
+        sizes: dict[str, int] = {}
+        arrays = {x.name: _checked("Input", x, inputs[x.name], sizes) for x in signature.inputs}
+        for variable, (least, most) in signature.limits.items():
+            if not least <= sizes[variable] <= most:
+                raise ValueError(
+                    f"The size {variable!r} is from {least} to {most}, not {sizes[variable]}."
+                )
         outputs = self._runner.predict(function, arrays)
         return {x.name: x.from_held(outputs[x.name]) for x in signature.outputs}

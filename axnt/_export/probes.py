@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from axnt._export.reading.sizes import size_limits
 from axnt._export.signature import KEY, Tensor, held
 
+# How far above its least value a symbolic size is.
+_EXTRA_SIZES = {"given": 3, "near": 0, "signs": 6, "zeros": 3, "large": 0}
 _LARGE_INTEGERS = (-1, -3, 2001, 2049, 40_001)  # Out of range, or past what float16 can count.
 
 
@@ -34,8 +37,15 @@ def _varied(x: np.ndarray, style: str, generator: np.random.Generator) -> np.nda
     return x * generator.uniform(0.5, 1, x.shape) * signs
 
 
-def _input(tensor: Tensor, example: Any, style: str, generator: np.random.Generator) -> Any:
+def _input(
+    tensor: Tensor,
+    example: Any,
+    style: str,
+    sizes: Mapping[str, int],
+    generator: np.random.Generator,
+) -> Any:
     if isinstance(example, jax.ShapeDtypeStruct):
+        tensor = Tensor(tensor.name, [sizes.get(str(n), n) for n in tensor.shape], tensor.dtype)
         x = np.zeros(tensor.held_shape, tensor.held_dtype)
     else:
         x = held(example if tensor.dtype == KEY else np.asarray(example, tensor.dtype))
@@ -49,7 +59,13 @@ def example_runs(entries: Mapping[str, Any]) -> list[list[Call]]:
 
     def call(name: str, style: str) -> Call:
         pairs = zip(entries[name].inputs, entries[name].examples)
-        return Call(name, [_input(*pair, style, generator) for pair in pairs], style != "given")
+        limits = size_limits(entries[name].inputs).items()
+        extra = _EXTRA_SIZES[style]
+        sizes = {
+            n: min(least + extra * (i + 1), most) for i, (n, (least, most)) in enumerate(limits)
+        }
+        inputs = [_input(tensor, example, style, sizes, generator) for tensor, example in pairs]
+        return Call(name, inputs, style != "given")
 
     runs = [("given", "near", "signs"), ("zeros", "large")]
     rounds = [[call(name, style) for style in styles for name in entries] for styles in runs]

@@ -13,6 +13,7 @@ from axnt._export.passes.constants import store_constants
 from axnt._export.passes.layers import recognise_layers
 from axnt._export.passes.precision import narrow
 from axnt._export.passes.transposes import sink_transposes
+from axnt._export.reading.sizes import size_limits
 from axnt._export.refusals import refuse
 from axnt._export.signature import (
     Constant,
@@ -29,6 +30,7 @@ from axnt._export.signature import (
     show_path,
 )
 from axnt._export.step import Step
+from axnt._export.step_graph import read_step
 
 # A declared leaf of up to this many bytes stays state even if it is only read, for the app to set.
 _SMALL_BYTES = 4096
@@ -83,29 +85,31 @@ def _constant(path: Path, x: Any) -> Constant:
     return Constant(show_path(path), x.shape, str(x.dtype), path, default, checksum(x), is_kept)
 
 
+def _is_state(path: Path, owners: Mapping[str, Step]) -> bool:
+    """Whether the package has to hold a leaf as state, for the functions that have it."""
+    starts = {name: step.start[path] for name, step in owners.items()}
+    types = {name: f"{x.dtype}{list(x.shape)}" for name, x in starts.items()}
+    if len(set(types.values())) > 1:
+        raise ValueError(
+            f"The functions disagree on state {show_path(path)!r}: {types}. Declare it alike."
+        )
+    first, *others = starts.values()
+    if first.size == 0:
+        return False
+    if any(path in step.changed for step in owners.values()):
+        return True
+    if others and len(set(map(checksum, starts.values()))) > 1:
+        return True
+    is_declared = any(step.entry.is_boundary and path in step.used for step in owners.values())
+    return is_declared and first.size * first.dtype.itemsize <= _SMALL_BYTES
+
+
 def _sort_state(steps: Mapping[str, Step]) -> tuple[dict[Path, Tensor], list[Constant]]:
-    """The leaves that the package has to hold as state, and the others."""
     state, constants = {}, []
     for path in sorted({path for step in steps.values() for path in step.start}):
         owners = {name: step for name, step in steps.items() if path in step.start}
         first = next(iter(owners.values())).start[path]
-        types = {
-            name: f"{s.start[path].dtype}{list(s.start[path].shape)}" for name, s in owners.items()
-        }
-        if len(set(types.values())) > 1:
-            raise ValueError(
-                f"The functions disagree on state {show_path(path)!r}: {types}. Declare it alike."
-            )
-        is_small = first.size * first.dtype.itemsize <= _SMALL_BYTES
-        is_settable = is_small and any(
-            s.entry.is_boundary and path in s.used for s in owners.values()
-        )
-        is_disputed = (
-            len(owners) > 1 and len({checksum(s.start[path]) for s in owners.values()}) > 1
-        )
-        if first.size and (
-            is_settable or is_disputed or any(path in s.changed for s in owners.values())
-        ):
+        if _is_state(path, owners):
             state[path] = Tensor.of(show_path(path), first, "State")
         else:
             constants.append(_constant(path, first))
@@ -124,7 +128,7 @@ def prepare(steps: Mapping[str, Step], given: Any, is_half: bool, weights: str |
     tensors, constants = _sort_state(steps)
     graphs = []
     for step in steps.values():
-        graph = _check_dtypes(step.read_graph(tensors, weights))
+        graph = _check_dtypes(read_step(step, tensors, weights))
         graph = sink_transposes(recognise_layers(graph, step.coarsest_float == "bfloat16"))
         graphs.append(keep_codes(graph, {}))  # Those two may have transposed a quantised weight.
     defaults = [
@@ -143,7 +147,10 @@ def prepare(steps: Mapping[str, Step], given: Any, is_half: bool, weights: str |
         state.append(Stored(leaf, graphs[0].parameters[i].dtype, starts, tuple(writers)))
     return Program(
         {name: store_constants(graph) for name, graph in zip(steps, graphs)},
-        {name: Function(step.entry.inputs, step.outputs) for name, step in steps.items()},
+        {
+            name: Function(step.entry.inputs, step.outputs, size_limits(step.entry.inputs))
+            for name, step in steps.items()
+        },
         state,
         constants,
         is_half or any(step.coarsest_float != "float32" for step in steps.values()),

@@ -9,6 +9,8 @@ _FRAME = re.compile(r'"([^"]*)"\("([^"]+)":(\d+):')
 _OPERATION = re.compile(r'"(?:[^"]*/)?([\w-]+):?"')
 
 _IN_THE_APP = "Compute it in the app and pass the result as an input, or before the export"
+NEEDS_FIXED_SIZE = "It needs axes of a fixed size. Pad its operand to one."
+
 # The primitives that no package can hold, and the way out.
 ADVICE = {
     **dict.fromkeys(
@@ -55,5 +57,5 @@ class Line:
 
 
 def refuse(what: str, line: Line | None, advice: str | None = None) -> UnsupportedError:
-    advice = advice or ADVICE.get(what, f"{_IN_THE_APP}.")
+    advice = advice or f"{_IN_THE_APP}."
     return UnsupportedError(f"`{what}` at {line} cannot be exported. {advice}")

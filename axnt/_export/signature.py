@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey
 
+from axnt._export.graph.node import is_symbolic
 from axnt._export.refusals import UnsupportedError
 from axnt._names import path_parts
 from axnt._state.state import State
@@ -41,6 +43,13 @@ def dtype_advice(dtype: Any) -> str:
     return "Use a dtype of at most 32 bits, such as float32 or int32, with `jax_enable_x64` off."
 
 
+def check_dtype(what: str, dtype: Any) -> None:
+    if not can_hold(dtype):
+        raise UnsupportedError(
+            f"{what} has dtype {dtype}, which a package cannot hold. {dtype_advice(dtype)}"
+        )
+
+
 def held(x: Any) -> np.ndarray:
     """An array of JAX's, as a graph holds it."""
     array = np.asarray(jax.random.key_data(x) if str(x.dtype) == KEY else x)
@@ -51,18 +60,24 @@ def held(x: Any) -> np.ndarray:
 
 @dataclasses.dataclass
 class Tensor:
-    """An array as JAX sees it."""
+    """An array as JAX sees it. In a loaded package, a symbolic size is its text."""
 
     name: str
-    shape: Sequence[int]
+    shape: Sequence[Any]
     dtype: str
 
     @staticmethod
     def of(name: str, aval: Any, role: str) -> "Tensor":
-        if not can_hold(aval.dtype):
+        check_dtype(f"{role} {name!r}", aval.dtype)
+        if role == "State" and is_symbolic(aval.shape):
             raise UnsupportedError(
-                f"{role} {name!r} has dtype {aval.dtype}, which a package cannot hold. "
-                + dtype_advice(aval.dtype)
+                f"State {name!r} has the symbolic shape {aval.shape}, and a package's state has a "
+                "fixed one. Give it the largest size that it will need."
+            )
+        if role == "Input" and not all(re.fullmatch(r"\w+", str(size)) for size in aval.shape):
+            raise UnsupportedError(
+                f"Input {name!r} has the symbolic shape {aval.shape}. Let each axis be a number "
+                "or one variable."
             )
         if 0 in aval.shape:
             raise UnsupportedError(
@@ -79,7 +94,8 @@ class Tensor:
         return np.dtype(_HELD[self.dtype])
 
     def from_held(self, array: Any) -> Any:
-        array = np.asarray(array).astype(self.held_dtype, copy=False).reshape(self.held_shape)
+        array = np.asarray(array).astype(self.held_dtype, copy=False)
+        array = array if is_symbolic(self.shape) else array.reshape(self.held_shape)
         if self.dtype == KEY:
             return jax.random.wrap_key_data(array, impl="threefry2x32")
         if self.dtype == "complex64":
@@ -152,6 +168,8 @@ class Constant(Leaf):
 class Function:
     inputs: list[Tensor]
     outputs: list[Tensor]
+    # The least and the greatest value of each symbolic size.
+    limits: dict[str, Sequence[int]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -168,7 +186,7 @@ class Layout:
     weights: str | None = None  # The export's `weights=`.
 
     def to_json(self) -> str:
-        return json.dumps({"version": self.VERSION, **dataclasses.asdict(self)})
+        return json.dumps({"version": self.VERSION, **dataclasses.asdict(self)}, default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -178,10 +196,9 @@ class Layout:
                 f"This package has state layout {version}, and this axnt reads up to "
                 f"{cls.VERSION}. Upgrade axnt."
             )
-        data["functions"] = {
-            name: Function(*([Tensor(**t) for t in each[side]] for side in ("inputs", "outputs")))
-            for name, each in data["functions"].items()
-        }
+        for each in data["functions"].values():
+            each.update({side: [Tensor(**x) for x in each[side]] for side in ("inputs", "outputs")})
+        data["functions"] = {name: Function(**each) for name, each in data["functions"].items()}
         data["leaves"] = [cls.LEAF(**leaf) for leaf in data["leaves"]]
         data["constants"] = [Constant(**leaf) for leaf in data.get("constants", [])]
         return cls(**data)

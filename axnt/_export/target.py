@@ -23,7 +23,8 @@ from axnt._export.probes import Call, example_runs
 from axnt._export.program import Program, prepare
 from axnt._export.report import Cost, Progress, Report, show_tensors
 from axnt._export.signature import KEY
-from axnt._export.step import QUANTISATIONS, Step
+from axnt._export.step import Step
+from axnt._export.step_graph import QUANTISATIONS
 from axnt._export.verification import Verification, check
 from axnt._names import tensor_names
 from axnt._state.state import describe
@@ -327,7 +328,7 @@ class Target(abc.ABC):
             model = self.load(path, compute_units=compute_units)
         except CannotRun as error:
             return Verification(reason=str(error))
-        name, layout = model._function(function), model._layout
+        name = model._function(function)
 
         def typed(call: Any) -> list[Any]:
             pairs = zip(entry.inputs_of(*call), entry.inputs)
@@ -335,10 +336,7 @@ class Target(abc.ABC):
 
         run = [Call(name, typed(call)) for call in calls]
         with new_workspace():
-            step = Step(entry, state)
-            if layout.weights:
-                step.read_graph({leaf.key: leaf for leaf in layout.leaves}, layout.weights)
-            return check(model, {name: step}, [run], tolerance)
+            return check(model, {name: Step(entry, state)}, [run], tolerance)
 
 
 def _check_unhidden(parameters: Iterable[str], options: Options) -> None:

@@ -1,22 +1,19 @@
 """Runs the same steps in JAX and in a saved package, and compares outputs and state."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from axnt._export.comparing import BARS, Bar, describe_worst, differences, error
+from axnt._export.comparing import BARS, Bar, describe_worst, error, is_within_spread
 from axnt._export.graph.program import Graph, evaluate
 from axnt._export.model import Model, RunError
 from axnt._export.probes import Call
+from axnt._export.reference import Outcome, Reference
 from axnt._export.signature import Path, checksum, held, show_path
 from axnt._export.step import Step
-
-_SHAKES = 4
+from axnt._export.step_graph import read_step
 
 
 class VerificationError(RuntimeError):
@@ -55,100 +52,104 @@ class Verification:
         return text + (unstable if self.unstable_steps else "")
 
 
-def _shaken(tree: Any, size: float, seed: int) -> Any:
-    """Moves each float by up to `size` of itself. The opposite `size` moves it the other way."""
-    generator = np.random.default_rng(seed)
+class _Checker:
+    """Holds the package and JAX side by side.
 
-    def shake(x: Any) -> Any:
-        if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return x
-        noise = generator.random(x.shape, np.float32) * (2 * size) - size
-        return (np.asarray(x) + np.asarray(x) * noise).astype(x.dtype)
+    Attributes:
+        state: JAX's value for each leaf that a call has changed since the last reset.
+        errors: Each call's largest error, or None for one that rounding decides.
+    """
 
-    return jax.tree.map(shake, tree)
-
-
-def _is_matrix(x: Any) -> bool:
-    return sum(size > 1 for size in x.shape) > 1
-
-
-class _Comparison:
-    """One call, on both sides."""
-
-    def __init__(
-        self, model: Model, step: Step, call: Call, state: Mapping[Path, Any], bar: Bar
-    ) -> None:
-        self.model, self.step, self.call, self.before, self.bar = model, step, call, state, bar
+    def __init__(self, model: Model, steps: Mapping[str, Step], bar: Bar) -> None:
+        self.model, self.steps, self.bar = model, steps, bar
         self.leaves = {leaf.key: leaf for leaf in model._layout.leaves}
-        self.paths = [path for path in step.start if path in self.leaves]
-        self.names = [f"output {x.name!r}" for x in step.outputs]
-        self.names += [f"state {show_path(path)!r}" for path in self.paths]
+        self.references: dict[Any, Reference] = {}
+        self.state: dict[Path, Any] = {}
+        self.errors: list[float | None] = []
 
-    def tensors(self, outcome: tuple[Mapping[Path, Any], Sequence[Any]]) -> list[np.ndarray]:
-        state, outputs = outcome
-        return [held(x) for x in (*outputs, *(state[path] for path in self.paths))]
+    def reference(self, call: Call) -> Reference:
+        """A step with a symbolic axis is traced again for each size."""
+        shapes = [x.shape for x in call.inputs]
+        if (key := (call.function, *shapes)) not in self.references:
+            step = self.steps[call.function]
+            if shapes != [x.shape for x in step.entry.inputs]:
+                step = Step(step.entry.resized(shapes), step.given)
+            if self.model._layout.weights and step.graph is None:
+                read_step(step, self.leaves, self.model._layout.weights)
+            self.check_constants(step.start)
+            self.references[key] = Reference(step)
+        return self.references[key]
 
-    def in_package(self) -> tuple[dict[Path, Any], list[Any]]:
-        inputs = dict(zip(self.step.entry.input_names, self.call.inputs))
-        outputs = self.model.predict(inputs, self.call.function)
-        if list(outputs) != self.step.entry.output_names:
-            raise VerificationError(
-                f"it gives {list(outputs)}, and JAX {self.step.entry.output_names}."
-            )
-        pairs = zip(self.leaves.values(), self.model._runner.read_state())
-        return {leaf.key: leaf.from_held(x) for leaf, x in pairs}, list(outputs.values())
-
-    def check_constants(self, after: Mapping[Path, Any], is_first: bool) -> None:
+    def check_constants(self, state: Mapping[Path, Any]) -> None:
         constants = {leaf.key: leaf for leaf in self.model._layout.constants}
-        for path in after.keys() - self.leaves.keys():
+        for path in sorted(state.keys() - self.leaves.keys()):
             if path not in constants:
                 raise VerificationError(f"it lacks state {show_path(path)!r}.")
-            may_differ = is_first or path in self.step.changed
-            if may_differ and checksum(after[path]) != constants[path].checksum:
+            if checksum(state[path]) != constants[path].checksum:
                 raise VerificationError(f"it fixed another value for state {show_path(path)!r}.")
 
-    def neighbours(self) -> Iterator[list[np.ndarray]]:
-        """What JAX gives when inputs, state and matrices move by about their rounding."""
-        step = self.step
-        matrices = {i: x for i, x in step.constants.items() if _is_matrix(x)}
-        given = matrices, {**step.start, **self.before}, self.call.inputs
-        for seed, sign in itertools.product(range(_SHAKES), (1, -1)):
-            matrices, state, inputs = _shaken(given, sign * self.bar.rounding, seed)
-            if outcome := step.in_jax(step.constants | matrices, state, inputs):
-                yield self.tensors(outcome)
+    def in_package(self, step: Step, call: Call) -> Outcome:
+        outputs = self.model.predict(dict(zip(step.entry.input_names, call.inputs)), call.function)
+        if list(outputs) != step.entry.output_names:
+            raise VerificationError(f"it gives {list(outputs)}, and JAX {step.entry.output_names}.")
+        pairs = zip(self.leaves.values(), self.model._runner.read_state())
+        return Outcome({leaf.key: leaf.from_held(x) for leaf, x in pairs}, list(outputs.values()))
 
-    def unexplained(
-        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], failing: set[int]
-    ) -> set[int]:
-        """The failing tensors that are not as unstable in JAX itself."""
-        moved = {i: np.zeros(expected[i].shape, bool) for i in failing}
-        for shaken in self.neighbours():
-            for i in list(failing):
-                ours, spread = (error(x[i], expected[i], self.bar) for x in (actual, shaken))
-                if np.isfinite(ours):
-                    is_explained = ours <= 2 * spread
-                else:  # An integer or an infinity may differ only where JAX's own does.
-                    moved[i] |= differences(_rough(shaken[i]), _rough(expected[i]))
-                    stable = np.where(moved[i], expected[i], actual[i])
-                    is_explained = error(stable, expected[i], self.bar) <= self.bar.tolerance
-                if is_explained:
-                    failing.remove(i)
-            if not failing:
-                break
-        return failing
+    def compare(self, call: Call) -> None:
+        reference = self.reference(call)
+        step, bar = reference.step, self.bar
+        if (theirs := reference(self.state, call.inputs, may_hang=call.is_made_up)) is None:
+            return
+        self.check_constants(theirs.state)
+        ours = self.in_package(step, call)
+        before = {p: self.state.get(p, x) for p, x in step.start.items() if p in self.leaves}
 
-    def first_departure(self, failed: int) -> str:
+        def tensors(outcome: Outcome) -> list[np.ndarray]:
+            state = (outcome.state.get(path, x) for path, x in before.items())
+            return [held(x) for x in (*outcome.outputs, *state)]
+
+        names = [f"output {x.name!r}" for x in step.outputs]
+        names += [f"state {show_path(path)!r}" for path in before]
+        actual, expected = tensors(ours), tensors(theirs)
+        for name, x, y in zip(names, actual, expected):
+            if x.shape != y.shape:
+                raise VerificationError(f"{name} has shape {x.shape}, and {y.shape} in JAX.")
+        if call.is_made_up:  # Where JAX gives NaN, such an input is outside the step's domain.
+            actual = [
+                np.where(y != y, y, x) if (y != y).any() else x for x, y in zip(actual, expected)
+            ]
+        errors = [error(x, y, bar) for x, y in zip(actual, expected)]
+        failing = [i for i, size in enumerate(errors) if size > bar.tolerance]
+        if not failing:
+            self.state |= before | theirs.state
+            self.errors.append(max(errors, default=0.0))
+            return
+
+        shaken = [
+            tensors(each) for each in reference.neighbours(self.state, call.inputs, bar.rounding)
+        ]
+        for i in failing:
+            if not is_within_spread(actual[i], expected[i], [each[i] for each in shaken], bar):
+                size = f" (error {errors[i]:.1e}, tolerance {bar.tolerance:.1e})"
+                raise VerificationError(
+                    f"{names[i]} {describe_worst(actual[i], expected[i])}"
+                    f"{size if errors[i] < np.inf else ''}.{self.departure(step, call, before, i)}"
+                )
+        # Both sides are right, so JAX goes on from where the package is.
+        self.state |= {path: ours.state[path] for path in before}
+        self.errors.append(None)
+
+    def departure(self, step: Step, call: Call, before: Mapping[Path, Any], failed: int) -> str:
         """The user's line at which the package's values first leave those of the graph as read."""
-        step = self.step
+        graph = step.graph or read_step(step, self.leaves, self.model._layout.weights)
         values: dict[Any, np.ndarray] = {}
-        if not step.graph.results:
-            step.read_graph(self.leaves, self.model._layout.weights)
-        self.model._runner.replay(values.__setitem__)
-        state = [self.before.get(path, step.start.get(path)) for path in self.leaves]
-        arguments: list[Any] = [None if x is None else held(x) for x in (*state, *self.call.inputs)]
-        results = dict(zip(self.leaves, step.graph.results))
-        last = [*step.graph.results[len(self.leaves) :], *(results[p] for p in self.paths)][failed]
-        for node, expected in evaluate(Graph(step.graph.parameters, [last]), arguments):
+        if step is self.steps[call.function]:  # Else the package was made from another graph.
+            self.model._runner.replay(values.__setitem__)
+        state = dict(zip(self.leaves, graph.results))
+        last = [*graph.results[len(state) :], *(state[path] for path in before)][failed]
+        given = [*map(before.get, self.leaves), *call.inputs]
+        arguments: list[Any] = [None if x is None else held(x) for x in given]
+        for node, expected in evaluate(Graph(graph.parameters, [last]), arguments):
             actual = values.get(node.label)
             if actual is not None and actual.size == node.size:
                 actual = actual.astype(node.dtype).reshape(node.shape)
@@ -157,70 +158,30 @@ class _Comparison:
         return f" It is computed at {last.line}." if last.line else ""
 
 
-def _rough(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x), 0, x) if x.dtype.kind == "f" else x
-
-
-def _compare(
-    comparison: _Comparison, is_first: bool
-) -> tuple[dict[Path, Any], float | None] | None:
-    """The next state and the largest error, which is None for an unstable step."""
-    step, call, bar = comparison.step, comparison.call, comparison.bar
-    outcome = step.in_jax(step.constants, comparison.before, call.inputs, call.is_made_up)
-    if outcome is None:
-        return None
-    comparison.check_constants(outcome[0], is_first)
-    ours = comparison.in_package()
-    actual, expected = comparison.tensors(ours), comparison.tensors(outcome)
-    for name, x, y in zip(comparison.names, actual, expected):
-        if x.shape != y.shape:
-            raise VerificationError(f"{name} has shape {x.shape}, and {y.shape} in JAX.")
-    if call.is_made_up:  # Where JAX gives NaN, such an input is outside the step's domain.
-        actual = [np.where(y != y, y, x) if (y != y).any() else x for x, y in zip(actual, expected)]
-    errors = [error(x, y, bar) for x, y in zip(actual, expected)]
-    if not (failing := {i for i, size in enumerate(errors) if size > bar.tolerance}):
-        return {**comparison.before, **outcome[0]}, max(errors, default=0.0)
-    if failing := comparison.unexplained(actual, expected, failing):
-        i = min(failing)
-        size = f" (error {errors[i]:.1e}, tolerance {bar.tolerance:.1e})" * bool(errors[i] < np.inf)
-        worst = describe_worst(actual[i], expected[i])
-        raise VerificationError(
-            f"{comparison.names[i]} {worst}{size}.{comparison.first_departure(i)}"
-        )
-    # Both sides are right, so JAX goes on from where the package is.
-    return {**comparison.before, **outcome[0], **{p: ours[0][p] for p in comparison.paths}}, None
-
-
 def check(
-    model: Model, steps: Mapping[str, Step], runs: Iterable[Iterable[Call]], tolerance: float | None
+    model: Model, steps: Mapping[str, Step], runs: Iterable[Sequence[Call]], tolerance: float | None
 ) -> Verification:
     """Compares each run of calls, starting each from a fresh state."""
-    kinds = {step.coarsest_float for step in steps.values()}
-    kind = "float16" if model._layout.uses_float16 else "float32"
-    bar = BARS["bfloat16" if "bfloat16" in kinds else kind].within(tolerance)
-    errors: list[float | None] = []
-    started: set[str] = set()
+    is_coarse = any(step.coarsest_float == "bfloat16" for step in steps.values())
+    bar = BARS["bfloat16" if is_coarse else "float16" if model._layout.uses_float16 else "float32"]
+    checker, runner = _Checker(model, steps, bar.within(tolerance)), model._runner
     for calls in runs:
         model.reset()
-        state: dict[Path, Any] = {}
+        checker.state = {}
         for number, call in enumerate(calls, 1):
-            comparison = _Comparison(model, steps[call.function], call, state, bar)
             try:
-                outcome = _compare(comparison, call.function not in started)
+                checker.compare(call)
             except (VerificationError, RunError) as failure:
-                overflows = model._runner.overflows
-                cause = f" The first float16 overflow was in {overflows[0]}." if overflows else ""
-                inputs = ", on inputs unlike the example" * call.is_made_up
+                inputs = ", on inputs unlike the example" if call.is_made_up else ""
+                cause = "".join(
+                    f" The first float16 overflow was in {x}." for x in runner.overflows[:1]
+                )
                 raise VerificationError(
                     f"The package differs from JAX at step {number} of {call.function!r}{inputs}: "
                     f"{failure}{cause}"
                 ) from None
-            if outcome is not None:
-                state, size = outcome
-                errors.append(size)
-                started.add(call.function)
+    errors = checker.errors
     largest = max((size for size in errors if size is not None), default=0.0)
-    runner = model._runner
     return Verification(
         len(errors), largest, runner.backend, None, errors.count(None), runner.description
     )

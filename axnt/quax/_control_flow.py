@@ -57,8 +57,9 @@ def _scan(
     if settler.changed:
         return [], extra
     start = settler.apply("carry", init), extra
+    count = None if jax.tree.leaves(xs) else length  # JAX takes a symbolic one only from `xs`.
     (carry, final), ys = lax.scan(
-        body, start, xs, length, reverse=params["reverse"], unroll=params["unroll"]
+        body, start, xs, count, reverse=params["reverse"], unroll=params["unroll"]
     )
     settler.require_plain("ys", _misshapen(ys, y_shapes))
     return [*carry, *ys], final

@@ -47,12 +47,16 @@ def _faults_in(inputs, block):
             yield "pow with the base 2"
         if op.type == "write_state" and _argument(op, "data") in block.outputs:
             yield "an output that is written to state"
-        if any(axis.HasField("unknown") for x in op.outputs for axis in x.type.tensorType.dimensions):
+        if any(
+            axis.HasField("unknown") for x in op.outputs for axis in x.type.tensorType.dimensions
+        ):
             yield "a flexible shape"
     # A loop's two blocks take the same variables.
     carried = [x for op in ops if op.blocks for x in op.blocks[0].inputs]
     names = [x.name for x in (*inputs, *carried, *(x for op in ops for x in op.outputs))]
-    yield from (f"two values named {n}" for n, uses in collections.Counter(names).items() if uses > 1)
+    yield from (
+        f"two values named {n}" for n, uses in collections.Counter(names).items() if uses > 1
+    )
 
 
 def faults(path):

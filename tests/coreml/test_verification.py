@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from export.packages import normal
 
 from axnt import coreml, implicit, restores
-from axnt.coreml import _encodings, _runtime
+from axnt._export.passes import precision
+from axnt.coreml import _encodings, _mil_operations, _runtime
 from axnt.coreml._simulator import ops
 from axnt.coreml._tools import ct
 
@@ -112,3 +114,83 @@ def test_what_the_simulator_cannot_run_is_unverified(path, monkeypatch):
     with pytest.warns(UserWarning, match="unverified.*tanh"):
         report = coreml.export(implicit(lambda x: jnp.tanh(x)), x, path=path)
     assert not report.verification
+
+
+def narrowing_everything(monkeypatch):
+    monkeypatch.setattr(precision._Planner, "_plan_operation", lambda *_: precision._Plan())
+
+
+def floored(x):
+    gain = jnp.tanh(x) ** 2
+    return jnp.log(
+        jnp.maximum(gain, 1e-10)  # Zero in float16.
+    )
+
+
+def rotated(position):
+    angles = position * np.float32([1, 0.56, 0.31])
+    return jnp.cos(angles)
+
+
+@pytest.mark.parametrize("fn, example", [(floored, x), (rotated, 0)])
+def test_a_fault_that_the_example_hides_is_found_with_its_line(fn, example, path, monkeypatch):
+    narrowing_everything(monkeypatch)
+    line = fn.__code__.co_firstlineno + 2
+    with pytest.raises(
+        coreml.VerificationError, match=rf"unlike the example.*py:{line}, in {fn.__name__}"
+    ):
+        coreml.export(implicit(fn), example, path=path, precision="float16")
+
+
+def test_a_fault_for_negative_inputs_is_found(path, monkeypatch):
+    monkeypatch.setitem(_mil_operations._UNARY, "abs", "identity")
+    with pytest.raises(coreml.VerificationError, match=r"unlike the example.*first leaves JAX"):
+        coreml.export(implicit(lambda x: abs(x) + 1), np.ones(8), path=path)
+
+
+def test_drift_is_not_mistaken_for_rounding(path, monkeypatch):
+    @implicit
+    @restores(average=np.zeros(2))
+    def smooth(x):
+        global average
+        average = 0.9999 * average + 0.0001 * x
+
+    narrowing_everything(monkeypatch)
+    monkeypatch.setattr(precision, "_held", lambda *_: precision._Plan())
+    coreml.export(smooth, x, path=path, precision="float16")
+    with pytest.raises(coreml.VerificationError, match="state 'average'"):
+        coreml.verify(smooth, path, [x] * 2000)
+
+
+def test_near_ties_are_no_false_alarm(path):
+    weight = normal(64, 4000, scale=0.1)
+    best = implicit(lambda x: jax.lax.top_k(jnp.tanh(x @ weight), 40))
+    coreml.export(best, normal(64), path=path, precision="float16")
+    checked = coreml.verify(best, path, normal(20, 64))
+    assert checked.unstable_steps > 0 and "near ties" in str(checked)
+
+
+def test_a_wrong_index_is_no_near_tie(path):
+    weight = normal(64, 100)
+    coreml.export(
+        implicit(lambda x: (x @ weight).argmin()), normal(64), path=path, precision="float16"
+    )
+    with pytest.raises(coreml.VerificationError, match="output 'output'"):
+        coreml.verify(implicit(lambda x: (x @ weight).argmax()), path, normal(3, 64))
+
+
+def test_the_tolerance_sets_the_bar(path):
+    weight = normal(2, 100)
+    product = implicit(lambda x: x @ weight)
+    with pytest.raises(coreml.VerificationError, match=r"tolerance 1\.0e-05"):
+        coreml.export(product, x, path=path, precision="float16", tolerance=1e-5)
+    coreml.export(product, x, path=path)
+    louder = implicit(lambda x: 1.01 * x @ weight)
+    assert coreml.verify(louder, path, [x], tolerance=0.02)
+    with pytest.raises(coreml.VerificationError, match=r"error 9\.9e-03.* at .*test_verification"):
+        coreml.verify(louder, path, [x])
+
+
+def test_an_input_on_which_a_loop_never_ends_is_skipped(path):
+    doubling = implicit(lambda x: jax.lax.while_loop(lambda x: x < 100, lambda x: 2 * x, x))
+    assert 0 < coreml.export(doubling, 3.0, path=path).verification.steps < 5

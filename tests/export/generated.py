@@ -1,6 +1,6 @@
 """Random stateful programs, each with its hand-threaded twin, for any target to be tested on.
 
-    python -m export.generated [--target coreml] [--count 300]
+python -m export.generated [--target coreml] [--count 300]
 """
 
 import argparse
@@ -148,7 +148,9 @@ def check(program, precision, target, path):
     state, threaded, fn = build(program)
     # Under a branch axnt folds the branch's name into a key, so it is threaded by hand there.
     is_pure = "noise" in str(program)
-    step = (lambda state, x, i: threaded(state, x, i)) if is_pure else implicit(lambda x, i: fn(x, i))
+    step = (
+        (lambda state, x, i: threaded(state, x, i)) if is_pure else implicit(lambda x, i: fn(x, i))
+    )
     options = {"path": path, "precision": precision, "state": state if is_pure else None}
     target.export(step, W[2], np.int32(1), **options)
     model, threaded = target.load(path), jax.jit(threaded)

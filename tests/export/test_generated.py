@@ -1,8 +1,7 @@
 """A few generated programs. `make sweep` runs hundreds."""
 
-from export import generated
-
 from axnt import coreml
+from export import generated
 
 
 def test_against_hand_threading(path):

@@ -49,7 +49,11 @@ SPELLINGS = {
         flax_layer("LayerNorm"),
     ],
     "softmax": [jax.nn.softmax, softmax_by_hand, lambda x: jnp.exp(x) / jnp.exp(x).sum(0)],
-    "sigmoid": [jax.nn.sigmoid, lambda x: 1 / (1 + jnp.exp(-x)), lambda x: jnp.tanh(x / 2) / 2 + 0.5],
+    "sigmoid": [
+        jax.nn.sigmoid,
+        lambda x: 1 / (1 + jnp.exp(-x)),
+        lambda x: jnp.tanh(x / 2) / 2 + 0.5,
+    ],
     "silu": [jax.nn.silu, lambda x: x / (1 + jnp.exp(-x)), lambda x: jax.nn.sigmoid(x) * x],
     "gelu": [
         jax.nn.gelu,
@@ -61,7 +65,9 @@ SPELLINGS = {
 
 
 @both_precisions
-@pytest.mark.parametrize("op, i", [(op, i) for op, fns in SPELLINGS.items() for i in range(len(fns))])
+@pytest.mark.parametrize(
+    "op, i", [(op, i) for op, fns in SPELLINGS.items() for i in range(len(fns))]
+)
 def test_one_operation(op, i, precision, path):
     fn = SPELLINGS[op][i]
     _, run = export_pure(fn, x, path=path, precision=precision, verify=False)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from axnt._export.graph.numerics import COMPARISONS, ELEMENTWISE, OPERATIONS, compute
@@ -17,6 +18,11 @@ FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 
 # Constants of up to this many elements are computed at once, and larger ones only when saved.
 SMALL = 4096
+_NEVER_FIXED = ("parameter", "dimension", "loop", "branch")
+
+
+def is_symbolic(shape: Sequence[Any]) -> bool:
+    return not all(isinstance(size, int | np.integer) for size in shape)
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -41,9 +47,8 @@ class Node:
         self.op, self.inputs, self.attrs = op, tuple(inputs), attrs
         self.shape: Shape = tuple(shape)
         self.dtype: np.dtype = dtype
-        self.fixed: bool = op not in ("parameter", "loop", "branch") and all(
-            x.fixed for x in inputs
-        )
+        self.fixed: bool = op not in _NEVER_FIXED and all(x.fixed for x in inputs)
+        self.fixed = self.fixed and not is_symbolic(shape)
         self.line: Any = workspace().line
         self.label: str | None = None
 
@@ -114,6 +119,8 @@ def parameter(shape: Sequence[int], dtype: Any) -> Node:
 
 
 def constant(value: Any, dtype: Any = None) -> Node:
+    if jax.export.is_symbolic_dim(value):
+        return cast(make("dimension", (), (), INT32, size=value), dtype)
     array = np.asarray(value)
     if dtype is not None:
         with np.errstate(over="ignore"):
@@ -130,7 +137,12 @@ def full(shape: Sequence[int], value: Any, dtype: Any) -> Node:
 
 def known(x: Node) -> np.ndarray | None:
     """The value of a small constant."""
-    if x.op == "broadcast" and x.size <= SMALL and (inner := known(x.inputs[0])) is not None:
+    if (
+        x.op == "broadcast"
+        and x.fixed
+        and x.size <= SMALL
+        and (inner := known(x.inputs[0])) is not None
+    ):
         return np.broadcast_to(inner, x.shape)
     return x.attrs["value"] if x.op == "constant" else None
 
@@ -156,7 +168,7 @@ def make(
                 return constant(compute(op, values, attrs, dtype))
         return node
 
-    return once((op, *inputs, dtype, *attrs.items()), build)
+    return once((op, *inputs, tuple(shape), dtype, *attrs.items()), build)
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import max_dim
 
 from axnt._export.graph.node import (
     INT32,
@@ -13,6 +14,7 @@ from axnt._export.graph.node import (
     broadcast,
     constant,
     full,
+    is_symbolic,
     known,
     make,
     reshape,
@@ -34,6 +36,8 @@ def along(x: Node, axis: int, rank: int) -> Node:
 
 
 def positions(size: int, axis: int = 0, rank: int = 1) -> Node:
+    if is_symbolic([size]):
+        return along(make("iota", (), [size], INT32), axis, rank)
     return along(constant(np.arange(size, dtype=INT32)), axis, rank)
 
 
@@ -60,7 +64,7 @@ def move_axis(x: Node, axis: int, to: int) -> Node:
 
 
 def sliced(x: Node, ranges: Sequence[Range]) -> Node:
-    shape = tuple(-((start - stop) // step) for start, stop, step in ranges)
+    shape = tuple((stop - start + step - 1) // step for start, stop, step in ranges)
     if shape == x.shape:
         return x
     if 0 in shape:
@@ -73,7 +77,12 @@ def sliced(x: Node, ranges: Sequence[Range]) -> Node:
         (inner,) = x.inputs
         kept = [(0, 1, 1) if size == 1 else each for size, each in zip(inner.shape, ranges)]
         return broadcast(sliced(inner, kept), shape)
-    if x.op == "concat" and ranges[axis := x.attrs["axis"]][2] == 1:
+    axis = x.attrs["axis"] if x.op == "concat" else 0
+    if (
+        x.op == "concat"
+        and ranges[axis][2] == 1
+        and not is_symbolic([x.shape[axis], *ranges[axis]])
+    ):
         (start, stop, _), parts, is_cut = ranges[axis], [], False
         for part in x.inputs:
             low, high = max(start, 0), min(stop, size := part.shape[axis])
@@ -111,7 +120,7 @@ def reverse(x: Node, axes: Sequence[int]) -> Node:
 
 def spread(x: Node, value: Node, axis: int, gap: int) -> Node:
     """Puts `gap` copies of `value` between neighbours."""
-    if not gap or (size := x.shape[axis]) < 2:
+    if not gap or (size := x.shape[axis]) in (0, 1):
         return x
     column = reshape(x, resized(x.shape, axis, size, 1))
     filler = broadcast(value, resized(x.shape, axis, size, gap))
@@ -121,15 +130,15 @@ def spread(x: Node, value: Node, axis: int, gap: int) -> Node:
 
 def pad(x: Node, value: Node, pads: Sequence[tuple[int, int]]) -> Node:
     """Adds `value` at the edges, or where a width is negative cuts them off."""
-    added = tuple((max(low, 0), max(high, 0)) for low, high in pads)
+    added = tuple((max_dim(low, 0), max_dim(high, 0)) for low, high in pads)
     shape = [size + low + high for size, (low, high) in zip(x.shape, added)]
     if x.shape != tuple(shape) and x.size != 0 and is_float(x.dtype) and scalar(value) is not None:
         x = make("pad", [x, value], shape, x.dtype, pads=added)
     else:
         for axis, widths in enumerate(added):
             before, after = (broadcast(value, resized(x.shape, axis, n)) for n in widths)
-            x = concat([before, x, after], axis) if any(widths) else x
-    return sliced(x, [(max(-a, 0), n - max(-b, 0), 1) for n, (a, b) in zip(shape, pads)])
+            x = concat([before, x, after], axis) if widths != (0, 0) else x
+    return sliced(x, [(max_dim(-a, 0), n - max_dim(-b, 0), 1) for n, (a, b) in zip(shape, pads)])
 
 
 def _first_of_run(indices: Node) -> int | None:

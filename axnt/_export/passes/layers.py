@@ -12,7 +12,7 @@
 import collections
 import math
 
-from axnt._export.graph.node import Node, broadcast, full, make, reshape, scalar
+from axnt._export.graph.node import Node, broadcast, full, is_symbolic, make, reshape, scalar
 from axnt._export.graph.numerics import is_float
 from axnt._export.graph.program import CONTROL, Graph, all_nodes, rebuild, rewrite, users
 from axnt._export.graph.shapes import transpose
@@ -51,7 +51,9 @@ def _scaled_sum(node: Node) -> tuple[Node, tuple[int, ...], float] | None:
     total, *others = powers or [node]
     if others or powers[total] != 1 or total.op != "reduce" or total.attrs["kind"] != "add":
         return None
-    return total.inputs[0], total.attrs["axes"], coefficient * total.inputs[0].size / total.size
+    (x,), axes = total.inputs, total.attrs["axes"]
+    count = math.prod(x.shape[axis] for axis in axes)
+    return None if is_symbolic([count]) else (x, axes, coefficient * count)
 
 
 def _is_one(scale: float) -> bool:

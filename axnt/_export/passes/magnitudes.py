@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from axnt._export.graph.node import Node, bounds, scalar, unbroadcast
+from axnt._export.graph.node import Node, bounds, is_symbolic, scalar, unbroadcast
 from axnt._export.graph.numerics import MOVEMENTS, is_integer
 from axnt._export.graph.program import value_of
 from axnt._export.passes.accumulation import BOUNDED
@@ -137,8 +137,8 @@ def estimate(node: Node, operands: Sequence[Magnitude]) -> Magnitude:
             ORDINARY if op in ("exp", "expm1") and _is_at_most_zero(first) else Magnitude(_BEYOND)
         )
     if op == "cumsum" or node.attrs.get("kind") == "add":
-        count = first.shape[node.attrs["axis"]] if op == "cumsum" else first.size // node.size
-        return Magnitude(operands[0].size + math.log2(count))
+        count = math.prod(first.shape[i] for i in node.attrs.get("axes") or [node.attrs["axis"]])
+        return Magnitude(operands[0].size + (_BEYOND if is_symbolic([count]) else math.log2(count)))
     if op in ("rem", "mod"):
         return Magnitude(max(operands[1].size, _ORDINARY))
     if op in MOVEMENTS and len(operands) == 1 and not operands[0].is_constant:

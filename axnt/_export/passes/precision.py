@@ -22,6 +22,8 @@ from axnt._export.passes.compression import with_dtype
 from axnt._export.passes.layers import NORMS
 from axnt._export.passes.magnitudes import ORDINARY, PRODUCTS, UNBOUNDED, Magnitude
 
+# What follows these often needs all the digits of a result near 0 or 1, as a logarithm does.
+_SQUASHING = ("softmax", "sigmoid")
 # These gain nothing from a float32 operand that fits, and are too costly to leave wide.
 _LAYERS = frozenset([*PRODUCTS, *NORMS, "softmax", "pool"])
 # A small change in the operand of these makes a large one in the result.
@@ -102,6 +104,7 @@ class _Planner:
         is_wide = (
             is_delicate
             or not all(x.fits for x in (magnitude, *sizes))
+            or (node.op in _SQUASHING and node in self.wanted)
             or (is_unbroken and node in self.wanted and not has_table)
             or node.attrs.get("epsilon", 1) < _SMALLEST_EPSILON
         )

@@ -1,12 +1,17 @@
 """Moves transpositions later, until they cancel: a channels-last network needs only two."""
 
+import functools
+
 from axnt._export.graph.node import Node, make
 from axnt._export.graph.numerics import ELEMENTWISE
 from axnt._export.graph.program import Graph, rebuild, rewrite
 from axnt._export.graph.shapes import inverse, pad, reduce, transpose
 
 
-def _sink(node: Node, inputs: list[Node]) -> Node | None:
+def _sink(transposed: set[Node], node: Node, inputs: list[Node]) -> Node | None:
+    """`transposed` collects the transpositions that the graph has anyway."""
+    if node.op == "transpose":
+        transposed.add(rebuild(node, inputs))
     moved = next((x for x in inputs if x.op == "transpose" and not x.fixed), None)
     if moved is None:
         return None
@@ -19,7 +24,7 @@ def _sink(node: Node, inputs: list[Node]) -> Node | None:
         result = make(node.op, [source], source.shape, source.dtype, **node.attrs)
     elif node.op in ELEMENTWISE and moved.shape == node.shape:
         operands = [transpose(x, inverse(order)) if x.ndim else x for x in inputs]
-        if any(x.op == "transpose" and not x.fixed for x in operands):
+        if any(x.op == "transpose" and not (x.fixed or x in transposed) for x in operands):
             return None
         result = rebuild(node, operands)
     else:
@@ -28,4 +33,4 @@ def _sink(node: Node, inputs: list[Node]) -> Node | None:
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink)
+    return rewrite(graph, functools.partial(_sink, set()))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
@@ -26,9 +26,11 @@ from axnt._export.graph.node import (
     workspace,
 )
 from axnt._export.graph.numerics import is_float
+from axnt._export.graph.program import walk
 from axnt._export.reading import fourier, indexing, products, windows
 from axnt._export.reading.complex import FUNCTIONS, Complex, Value, as_complex, bilinear, each_part
 from axnt._export.reading.rewrites import CALL_TARGET
+from axnt._export.reading.sizes import sizes_in
 from axnt._export.refusals import refuse
 
 BFLOAT16_MANTISSA = 7
@@ -66,8 +68,13 @@ def _dtype(op: Any) -> np.dtype:
     return np.dtype(_DTYPES[name])
 
 
-def _shape(op: Any) -> tuple[int, ...]:
-    return tuple(op.results[0].type.shape)
+def _shape(op: Any, sizes: Node | None = None) -> tuple[int, ...]:
+    """For a symbolic shape, StableHLO has a `dynamic_` operation that takes it as an operand."""
+    return sizes_in(sizes) if sizes else tuple(op.results[0].type.shape)
+
+
+def _lists(op: Any, operands: Sequence[Node], *names: str) -> list[Any]:
+    return [sizes_in(x) for x in operands] or [ints(op, name) for name in names]
 
 
 def ints(op: Any, name: str, default: Any = ()) -> Any:
@@ -170,19 +177,20 @@ def _reduce_precision(op: Any, x: Node) -> Node:
     return select(abs(y) >= 2.0**largest, y * np.inf, select(abs(y) < 2.0 ** (2 - largest), 0, y))
 
 
-def _broadcast_in_dim(op: Any, x: Node) -> Node:
-    axes, shape = ints(op, "broadcast_dimensions"), _shape(op)
-    sizes = dict(zip(axes, x.shape))
+def _broadcast_in_dim(op: Any, x: Node, sizes: Node | None = None) -> Node:
+    axes, shape = ints(op, "broadcast_dimensions"), _shape(op, sizes)
+    lengths = dict(zip(axes, x.shape))
     x = shapes.transpose(x, shapes.inverse(axes))
-    return broadcast(reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+    return broadcast(reshape(x, [lengths.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _pad(op: Any, x: Node, value: Node) -> Node:
-    for axis, gap in enumerate(ints(op, "interior_padding")):
-        x = shapes.spread(x, value, axis, gap)
-    return shapes.pad(
-        x, value, list(zip(ints(op, "edge_padding_low"), ints(op, "edge_padding_high")))
+def _pad(op: Any, x: Node, value: Node, *widths: Node) -> Node:
+    low, high, gaps = _lists(
+        op, widths, "edge_padding_low", "edge_padding_high", "interior_padding"
     )
+    for axis, gap in enumerate(gaps):
+        x = shapes.spread(x, value, axis, gap)
+    return shapes.pad(x, value, list(zip(low, high)))
 
 
 def _slice(op: Any, x: Node) -> Node:
@@ -190,15 +198,25 @@ def _slice(op: Any, x: Node) -> Node:
     return shapes.sliced(x, list(zip(*(ints(op, name) for name in names))))
 
 
-def _iota(op: Any) -> Value:
-    axis, shape = op.attributes["iota_dimension"].value, _shape(op)
+def _sized_slice(op: Any, x: Node, starts: Node, stops: Node, steps: Node) -> Node:
+    """Both a slice with symbolic bounds, and a dynamic slice of a symbolic size."""
+    if not any(node.op == "parameter" for node in walk([starts])):
+        return shapes.sliced(x, list(zip(*map(sizes_in, (starts, stops, steps)))))
+    corner = [reshape(shapes.cut(starts, 0, i, i + 1), ()) for i in range(x.ndim)]
+    return indexing.dynamic_slice(
+        x, corner, sizes_in(next(y for y in stops.inputs if y is not starts))
+    )
+
+
+def _iota(op: Any, sizes: Node | None = None) -> Value:
+    axis, shape = op.attributes["iota_dimension"].value, _shape(op, sizes)
     x = broadcast(cast(shapes.positions(shape[axis], axis, len(shape)), _dtype(op)), shape)
     return as_complex(x) if _element_type(op).startswith("complex") else x
 
 
-def _gather(op: Any, x: Node, indices: Node) -> Node:
+def _gather(op: Any, x: Node, indices: Node, *sizes: Node) -> Node:
     dims = hlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
-    return indexing.gather(x, indices, dims, ints(op, "slice_sizes"))
+    return indexing.gather(x, indices, dims, *_lists(op, sizes, "slice_sizes"))
 
 
 def _dot(op: Any, x: Node, y: Node) -> Node:
@@ -233,13 +251,17 @@ _WHOLE: dict[str, Callable[..., Any]] = {
 
 def _custom_call(op: Any, *operands: Value) -> Any:
     line = workspace().line
+    if "indices_of_shape_operands" in op.attributes:
+        operands = operands[: -len(op.attributes["indices_of_shape_operands"])]
     if (target := op.attributes["call_target_name"].value) == "Sharding":
         return operands[0]
+    if target == "shape_assertion":  # `predict` checks the sizes.
+        return []
     if target != CALL_TARGET:
         raise refuse(line.operation, line)
     name, attrs = json.loads(op.attributes["mhlo.backend_config"]["call"].value)
     if name == "refused":
-        raise refuse(attrs["what"], line)
+        raise refuse(attrs["what"], line, attrs["advice"])
     return _WHOLE[name](*operands, **attrs) if name in _WHOLE else elementwise(name, *operands)
 
 
@@ -274,13 +296,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "imag": lambda _, z: as_complex(z).imag,
     "fft": lambda op, x: fourier.fft(x, _keyword(op, "fft_type"), ints(op, "fft_length")),
     "custom_call": _custom_call,
+    "get_dimension_size": lambda op, x: constant(x.shape[op.attributes["dimension"].value], INT32),
+    "real_dynamic_slice": _linear(_sized_slice),
     "rng_bit_generator": _other_generator,
     "sharding_constraint": lambda _, x: x,
     "optimization_barrier": lambda _, *operands: list(operands),
     "dot_general": _bilinear(_dot),
     "convolution": _bilinear(_convolution),
     "broadcast_in_dim": _linear(_broadcast_in_dim),
-    "reshape": _linear(lambda op, x: reshape(x, _shape(op))),
+    "reshape": _linear(lambda op, x, *sizes: reshape(x, _shape(op, *sizes))),
     "transpose": _linear(lambda op, x: shapes.transpose(x, ints(op, "permutation"))),
     "reverse": _linear(lambda op, x: shapes.reverse(x, ints(op, "dimensions"))),
     "concatenate": _linear(lambda op, *xs: shapes.concat(xs, op.attributes["dimension"].value)),
@@ -294,3 +318,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         lambda _, x, update, *starts: indexing.dynamic_update_slice(x, update, starts)
     ),
 }
+for _name in ("iota", "reshape", "broadcast_in_dim", "pad", "gather"):
+    OPERATIONS[f"dynamic_{_name}"] = OPERATIONS[_name]

@@ -7,7 +7,19 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from axnt._export.graph.node import BOOL, INT32, Node, cast, constant, full, make, reshape
+from jax.core import max_dim
+
+from axnt._export.graph.node import (
+    BOOL,
+    INT32,
+    Node,
+    cast,
+    constant,
+    full,
+    is_symbolic,
+    make,
+    reshape,
+)
 from axnt._export.graph.numerics import is_float
 from axnt._export.graph.shapes import (
     inverse,
@@ -88,11 +100,13 @@ def _channels_first(
         x = spread(x, zero, axis, gap - 1)
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape[2:], dilations)]
     padded = [n + low + high for n, (low, high) in zip(x.shape[2:], pads)]
-    space = [max((n - span) // stride + 1, 0) for n, span, stride in zip(padded, spans, strides)]
+    space = [
+        max_dim((n - span) // stride + 1, 0) for n, span, stride in zip(padded, spans, strides)
+    ]
     shape = (x.shape[0], kernel.shape[0], *space)
     if 0 in shape or x.size == 0:
         return full(shape, 0, x.dtype)
-    if not is_native or min(map(min, pads)) < 0:
+    if not is_native or is_symbolic(sum(pads, ())) or min(map(min, pads)) < 0:
         x, pads = pad(x, zero, [(0, 0), (0, 0), *pads]), [(0, 0)] * len(pads)
     if not is_native:
         return _by_taps(x, kernel, shape, strides, dilations, groups)

@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, set_current_trace
 
+from axnt._export.graph.node import is_symbolic
 from axnt._export.inlining import Inliner
 from axnt._export.reading import linalg
-from axnt._export.refusals import ADVICE
+from axnt._export.refusals import ADVICE, NEEDS_FIXED_SIZE
 
 CALL_TARGET = "axnt"
 
@@ -53,7 +54,7 @@ def _cumulative(combine: Any, x: Any, *, axis: int, reverse: bool) -> Any:
     if combine is lax.add:
         (x,) = _whole("cumsum", [x], x, axis=axis)
     else:
-        for step in range(max(x.shape[axis] - 1, 0).bit_length()):
+        for step in range(max(int(x.shape[axis]) - 1, 0).bit_length()):
             done, rest = jnp.split(x, [2**step], axis)
             earlier = lax.slice_in_dim(x, 0, rest.shape[axis], axis=axis)
             x = jnp.concatenate([done, combine(earlier, rest)], axis)
@@ -157,6 +158,15 @@ _SERIES = frozenset(
 )
 
 
+def _refused(primitive: Primitive, operands: list[Any], params: dict[str, Any], advice: str) -> Any:
+    """The reader raises on this call, so only if its result is used."""
+    types, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
+    results = _whole(
+        "refused", jax.tree.leaves(types), *operands, what=primitive.name, advice=advice
+    )
+    return results if primitive.multiple_results else results[0]
+
+
 class Rewriter(Inliner):
     def intercepts(self, primitive: Primitive) -> bool:
         name = primitive.name
@@ -167,13 +177,16 @@ class Rewriter(Inliner):
     def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
         if params.get("target_name") == CALL_TARGET:
             return primitive.bind(*operands, **params)
-        if primitive.name in ADVICE:  # It is refused later, so only if the result is used.
-            results, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
-            refused = _whole("refused", jax.tree.leaves(results), *operands, what=primitive.name)
-            return refused if primitive.multiple_results else refused[0]
+        if primitive.name in ADVICE:
+            return _refused(primitive, operands, params, ADVICE[primitive.name])
         if primitive.name in _SERIES:
             return primitive.bind(*map(_precise, operands), **params)
         if primitive.name not in _REWRITES:
             return super().dispatch(primitive, operands, params)
-        with set_current_trace(self):
-            return _REWRITES[primitive.name](*map(jnp.asarray, operands), **params)
+        try:
+            with set_current_trace(self):
+                return _REWRITES[primitive.name](*map(jnp.asarray, operands), **params)
+        except (jax.errors.InconclusiveDimensionOperation, TypeError):
+            if not any(is_symbolic(jnp.shape(x)) for x in operands):
+                raise
+            return _refused(primitive, operands, params, NEEDS_FIXED_SIZE)

@@ -24,7 +24,7 @@ from axnt._export.reading.operations import (
     padding,
 )
 from axnt._export.reading.rewrites import CALL_TARGET, Rewriter
-from axnt._export.refusals import Line, refuse
+from axnt._export.refusals import NEEDS_FIXED_SIZE, Line, refuse
 from axnt._tracing.jax_internals import Jaxpr
 
 
@@ -69,7 +69,12 @@ class _Reader:
         line = space.line
         for op in body:
             space.line = Line(op.location, self.caller)
-            results = self.operation(op, [self.values[x] for x in op.operands])
+            try:
+                results = self.operation(op, [self.values[x] for x in op.operands])
+            except (jax.errors.InconclusiveDimensionOperation, TypeError) as error:
+                if "?" not in str([x.type for x in (*op.operands, *op.results)]):
+                    raise
+                raise refuse(space.line.operation, space.line, NEEDS_FIXED_SIZE) from error
             self.values.update(zip(op.results, results if type(results) is list else [results]))
         space.line = line
         return [self.values[x] for x in end.operands]

@@ -14,6 +14,7 @@ from axnt._export.graph.node import (
     cast,
     constant,
     is_nan,
+    is_symbolic,
     make,
     reshape,
     select,
@@ -42,7 +43,7 @@ def pool(
     x: Node, kind: str, window: Sequence[int], strides: Sequence[int], gaps: Sequence[int]
 ) -> Node:
     axes = [axis for axis in range(x.ndim) if (window[axis], strides[axis]) != (1, 1)]
-    fits = all(size <= n for size, n in zip(window, x.shape))
+    fits = all(is_symbolic([n]) or size <= n for size, n in zip(window, x.shape))
     is_native = is_float(x.dtype) and kind in ("max", "min", "add") and set(gaps) == {1}
     if not (is_native and fits and 0 < len(axes) <= 3):
         for axis in axes:
@@ -76,7 +77,7 @@ def sort_order(x: Node, *, axis: int, keeps_ties: bool) -> Node:
 
     size, keys = x.shape[axis], _comparable(x)
     order = argsort(keys)
-    if not keeps_ties or not 1 < size <= math.isqrt(2**31 - 1):
+    if not keeps_ties or not (is_symbolic([size]) or 1 < size <= math.isqrt(2**31 - 1)):
         return order
     # No target promises a stable sort. So number the runs of equal values, and sort within each.
     ordered = take_along(keys, order, axis)
