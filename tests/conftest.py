@@ -14,9 +14,9 @@ def no_package_holds_a_device_fault(monkeypatch):
     if package := sys.modules.get("axnt.coreml._package"):
         from coreml.device_patterns import faults
 
-        def save(functions, layout, options, path, original=package.save):
-            original(functions, layout, options, path)
-            assert faults(path) == []
+        def save(*args, original=package.save):
+            original(*args)
+            assert faults(args[-1]) == []
 
         monkeypatch.setattr(package, "save", save)
 

@@ -28,6 +28,10 @@ BARS = {
 }
 
 
+def _length(x: np.ndarray) -> float:
+    return np.sqrt(np.square(x).sum())  # BLAS's norm would start threads, for 0.4 ms.
+
+
 def differences(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Where two tensors differ at all. NaN equals NaN."""
     return (actual != expected) & ((actual == actual) | (expected == expected))
@@ -50,8 +54,8 @@ def error(actual: np.ndarray, expected: np.ndarray, bar: Bar) -> float:
     ).max()
     if not bar.is_whole:
         return float(worst)
-    scale = np.linalg.norm(ordinary) + bar.negligible * np.sqrt(max(ordinary.size, 1))
-    return float(max(np.linalg.norm(distances[np.abs(theirs) < _MASK]) / scale, worst / _OUTLIER))
+    scale = _length(ordinary) + bar.negligible * np.sqrt(max(ordinary.size, 1))
+    return float(max(_length(distances[np.abs(theirs) < _MASK]) / scale, worst / _OUTLIER))
 
 
 def is_within_spread(

@@ -12,7 +12,7 @@ from axnt._export.passes.compression import keep_codes
 from axnt._export.passes.constants import store_constants
 from axnt._export.passes.layers import recognise_layers
 from axnt._export.passes.precision import narrow
-from axnt._export.passes.transposes import sink_transposes
+from axnt._export.passes.rearranging import sink_rearrangements
 from axnt._export.reading.sizes import size_limits
 from axnt._export.refusals import refuse
 from axnt._export.signature import (
@@ -129,7 +129,7 @@ def prepare(steps: Mapping[str, Step], given: Any, is_half: bool, weights: str |
     graphs = []
     for step in steps.values():
         graph = _check_dtypes(read_step(step, tensors, weights))
-        graph = sink_transposes(recognise_layers(graph, step.coarsest_float == "bfloat16"))
+        graph = sink_rearrangements(recognise_layers(graph, step.coarsest_float == "bfloat16"))
         graphs.append(keep_codes(graph, {}))  # Those two may have transposed a quantised weight.
     defaults = [
         {name: held(step.start[path]) for name, step in steps.items() if path in step.start}

@@ -64,7 +64,9 @@ def _quantise(
             replaced[node] = with_dtype(
                 compressed, node.dtype if node.dtype.kind == "f" else FLOAT32
             )
-            codes, scales = (jnp.asarray(value_of(x)) for x in compressed.inputs[:2])
+            codes: Any
+            scales: Any
+            codes, scales = map(value_of, compressed.inputs[:2])
             bits, _ = QUANTISATIONS[weights]
             step.quantised[sources[node]] = Quantised(codes, scales, bits, node.dtype)
     return replaced

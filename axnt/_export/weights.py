@@ -1,15 +1,18 @@
 """The values of a package's constants."""
 
-import collections
-import zlib
-from typing import Any
+import hashlib
 
 import numpy as np
 
 from axnt._export.graph.node import Node
 from axnt._export.graph.program import value_of
 
-_SAMPLES = 1024
+
+def fingerprint(array: np.ndarray) -> str:
+    """Equal for equal arrays, so that a package holds them once."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
+    return f"{array.dtype}{array.dtype.metadata}{array.shape}{digest}"
 
 
 class Weights:
@@ -17,7 +20,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._by_node: dict[Node, np.ndarray] = {}
-        self._by_sample: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
+        self._by_content: dict[str, np.ndarray] = {}
 
     def value(self, node: Node) -> np.ndarray:
         if node not in self._by_node:
@@ -25,13 +28,5 @@ class Weights:
         return self._by_node[node]
 
     def shared(self, array: np.ndarray) -> tuple[np.ndarray, str]:
-        sample = array.flat[:: max(array.size // _SAMPLES, 1)].tobytes()
-        key = f"{array.dtype}{array.dtype.metadata}{array.shape}{zlib.crc32(sample)}"
-        alike, bits = self._by_sample[key], f"u{array.itemsize}"
-        for i, other in enumerate(alike):
-            if other is array or np.array_equal(other.view(bits), array.view(bits)):
-                return other, f"{key}-{i}"
-        array = array.view()
-        array.flags.writeable = False
-        alike.append(array)
-        return array, f"{key}-{len(alike) - 1}"
+        identity = fingerprint(array)
+        return self._by_content.setdefault(identity, array), identity

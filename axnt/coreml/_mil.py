@@ -6,22 +6,23 @@ Every value that the user did not name has a name that begins with `_`, so no tw
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from axnt._export.graph.node import Node
-from axnt._export.graph.program import CONTROL, Graph, walk
+from axnt._export.graph.numerics import repeated
+from axnt._export.graph.program import CONTROL, Graph, value_of, walk
 from axnt._export.passes.constants import name_of
 from axnt._export.refusals import refuse
 from axnt._export.report import Cost
-from axnt._export.weights import Weights
 from axnt._names import tensor_names
 from axnt.coreml._layout import Layout
 from axnt.coreml._lowering import Lowered
 from axnt.coreml._mil_operations import mil_call
 from axnt.coreml._tools import ct
+from axnt.coreml._weights import Weight, WeightFiles
 
 # isort: split
 from coremltools.converters.mil import mil
@@ -31,6 +32,17 @@ from coremltools.converters.mil.mil import types
 _CONSTANTS = ("constant", "stored", "dequantise")
 
 
+def _weight_name(node: Node) -> str | None:
+    return tensor_names([path])[0] if (path := name_of(node)) else None
+
+
+def _in_fewest_bits(codes: np.ndarray) -> np.ndarray:
+    lowest, nibbles = (
+        (-8, types.np_int4_dtype) if codes.dtype.kind == "i" else (0, types.np_uint4_dtype)
+    )
+    return codes.view(nibbles) if lowest <= codes.min() and codes.max() < lowest + 16 else codes
+
+
 def _unknown(var: Any) -> Any:
     """coremltools would take the first value of a loop's variable for its only one."""
     var._sym_val = None
@@ -38,8 +50,8 @@ def _unknown(var: Any) -> Any:
 
 
 class Emitter:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._weights = layout, Weights()
+    def __init__(self, layout: Layout, weights: WeightFiles) -> None:
+        self._layout, self._weights = layout, weights
 
     def function(self, name: str, lowered: Lowered) -> Any:
         """Every function declares all of the state, so that they can share one `MLState`."""
@@ -105,20 +117,26 @@ class Emitter:
     def _tensor(self, node: Node) -> Any:
         """As `_var`, but never a scalar."""
         is_scalar = node.ndim == 0 and node.op in _CONSTANTS
-        return self._const(self._weights.value(node)[None]) if is_scalar else self._var(node)
+        return (
+            self._const((node, 1), lambda: value_of(node)[None]) if is_scalar else self._var(node)
+        )
 
     def _var(self, node: Node) -> Any:
         if node not in self._vars:
             self._vars[node] = self._emit(node)
         return self._vars[node]
 
-    def _const(self, array: np.ndarray, path: Sequence[str] | None = None) -> Any:
-        array, weight_id = self._weights.shared(array)
-        if weight_id not in self._vars:
-            name = self._name(tensor_names([path])[0] if path else None)
-            self._vars[weight_id] = mb.const(val=array if array.ndim else array[()], name=name)
-            self._vars[weight_id].op.weight_id = weight_id
-        return self._vars[weight_id]
+    def _const(
+        self, key: Hashable, compute: Callable[[], np.ndarray], name: str | None = None
+    ) -> Any:
+        def define(weight: Weight) -> Any:
+            if weight.identity not in self._vars:
+                value = weight.value if weight.value.ndim else weight.value[()]
+                self._vars[weight.identity] = mb.const(val=value, name=self._name(name))
+                self._vars[weight.identity].op.weight_id = weight.identity
+            return self._vars[weight.identity]
+
+        return self._weights.constant(key, compute, define)
 
     def _argument(self, x: Any) -> Any:
         if isinstance(x, list):
@@ -126,14 +144,15 @@ class Emitter:
         if isinstance(x, Node):
             return self._var(x)
         if x is not None and not isinstance(x, str | tuple):  # Those get a constant of their own.
-            return self._const(np.asarray(x, np.int32 if type(x) is int else None))
+            array = np.asarray(x, np.int32 if type(x) is int else None)
+            return self._const((array.dtype, array.shape, array.tobytes()), lambda: array)
         return x
 
     def _emit(self, node: Node) -> Any:
         if node.op == "dequantise":
             return self._dequantise(node)
         if node.op in _CONSTANTS:
-            return self._const(self._weights.value(node), name_of(node))
+            return self._const(node, lambda: value_of(node), _weight_name(node))
         if node.op in CONTROL:
             return self._control(node)
         if node.op == "result":
@@ -155,27 +174,17 @@ class Emitter:
         return result
 
     def _dequantise(self, node: Node) -> Any:
-        codes, scales, offsets = map(self._weights.value, node.inputs)
-        limits = (
-            (-8, 7, types.np_int4_dtype)
-            if codes.dtype.kind == "i"
-            else (0, 15, types.np_uint4_dtype)
-        )
-        if limits[0] <= codes.min() and codes.max() <= limits[1]:
-            codes = codes.view(limits[2])
-        blocks = np.lcm(scales.shape, offsets.shape)
+        codes, scales, offsets = node.inputs
+        blocks = tuple(np.lcm(scales.shape, offsets.shape))
 
-        def per_block(x: np.ndarray) -> Any:
-            for axis, repeats in enumerate(blocks // x.shape):
-                x = x if repeats == 1 else x.repeat(repeats, axis)
-            return self._const(x)
+        def per_block(x: Node) -> Any:
+            return self._const((x, blocks), lambda: repeated(value_of(x), blocks))
 
-        path = name_of(node.inputs[0])
         return mb.constexpr_blockwise_shift_scale(
-            data=self._const(codes),
+            data=self._const((codes, "codes"), lambda: _in_fewest_bits(value_of(codes))),
             scale=per_block(scales),
-            offset=per_block(offsets) if offsets.any() else None,
-            name=self._name(tensor_names([path])[0] if path else None),
+            offset=per_block(offsets) if value_of(offsets).any() else None,
+            name=self._name(_weight_name(codes)),
         )
 
     def _block(self, graph: Graph, arguments: Sequence[Any], is_test: bool = False) -> list[Any]:

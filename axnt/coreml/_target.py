@@ -15,6 +15,7 @@ from axnt.coreml._lowering import lower
 from axnt.coreml._mil import Emitter, cost
 from axnt.coreml._runtime import open_runner
 from axnt.coreml._tools import quiet
+from axnt.coreml._weights import WeightFiles
 
 
 class CoreML(Target):
@@ -34,13 +35,16 @@ class CoreML(Target):
 
     def _write(self, program: Program, path: Path, options: Options) -> Written:
         layout = plan(program, options.images or ())
+        folder = path.with_name("weights")  # `path` is in a scratch folder of its own.
+        folder.mkdir()
         with quiet():
-            emitter = Emitter(layout)
+            weights = WeightFiles(folder)
+            emitter = Emitter(layout, weights)
             functions = {
                 name: emitter.function(name, lower(program, name, layout))
                 for name in program.graphs
             }
-            _package.save(functions, layout, options, path)
+            _package.save(functions, weights, layout, options, path)
         return Written({name: cost(each) for name, each in functions.items()}, layout.state_bytes())
 
     def _open(self, path: Path, backend: str | None, compute_units: str) -> Model:

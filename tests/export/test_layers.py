@@ -148,3 +148,13 @@ def test_more_than_five_axes(precision, path):
 
     _, run = export_pure(shuffle, x, path=path, precision=precision)
     assert_close(run(-x), shuffle(-x), 2e-2 if precision else 1e-5)
+
+
+def test_grouped_attention_for_one_token_needs_no_reshape_between_its_products(path):
+    def attend(query, cache, at):
+        scores = jnp.einsum("hgqd,hkd->hgqk", query / 4, cache)
+        weights = jax.nn.softmax(jnp.where(jnp.arange(5) <= at, scores, -1e9))
+        return jnp.einsum("hgqk,hkd->hgqd", weights, cache)
+
+    export_pure(attend, normal(2, 3, 1, 4), normal(2, 5, 4), 2, path=path)
+    assert counts(path)["reshape"] == 2

@@ -12,7 +12,7 @@ from jax import lax
 from support import assert_close
 
 from axnt import coreml, implicit, quantise
-from axnt.coreml import _package
+from axnt.coreml import _weights
 
 COMPRESSED = "constexpr_blockwise_shift_scale"
 WEIGHTS = {"embed": normal(512, 256, scale=0.1), "mix": normal(256, 256, scale=0.06)}
@@ -108,7 +108,7 @@ def test_weights_are_named_after_their_paths(path):
 
 
 def test_weights_are_spread_over_files_of_a_limited_size(path, monkeypatch):
-    monkeypatch.setattr(_package, "_LARGEST_FILE", 600_000)
+    monkeypatch.setattr(_weights, "_LARGEST_FILE", 600_000)
     assert coreml.export(Model(jax.device_put(WEIGHTS)).logits, tokens, path=path).verification
     sizes = [file.stat().st_size for file in path.rglob("*.bin")]
     assert len(sizes) == 2 and max(sizes) < 600_000

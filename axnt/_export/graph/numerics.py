@@ -149,13 +149,15 @@ def _top_k(x: ndarray, *, k: int, indices: bool) -> ndarray:
     return order if indices else np.take_along_axis(x, order, -1)
 
 
-def _dequantise(codes: ndarray, scales: ndarray, offsets: ndarray) -> ndarray:
-    def per_code(x: ndarray) -> ndarray:
-        for axis, (blocks, size) in enumerate(zip(x.shape, codes.shape)):
-            x = x if blocks == 1 else x.repeat(size // blocks, axis)
-        return x
+def repeated(x: ndarray, shape: Sequence[int]) -> ndarray:
+    """Repeats each element of `x` to fill a block of `shape`."""
+    for axis, (blocks, size) in enumerate(zip(x.shape, shape)):
+        x = x if blocks == size else x.repeat(size // blocks, axis)
+    return x
 
-    return (codes - per_code(offsets)) * per_code(scales)
+
+def _dequantise(codes: ndarray, scales: ndarray, offsets: ndarray) -> ndarray:
+    return (codes - repeated(offsets, codes.shape)) * repeated(scales, codes.shape)
 
 
 # These only move the elements of their first operand, or for `concat` of all.
