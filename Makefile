@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST_ARGS ?= -n 2 --dist loadfile
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs wheel-check bench
+.PHONY: demo test sweep lint docs wheel-check bench
 
 # Each stamp stands for an install, and is redone when the dependencies change.
 $(VENV)/.demo: pyproject.toml
@@ -22,6 +22,11 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Every case of the export sweep, and hundreds of generated programs. It takes about 20 minutes.
+sweep: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m export.sweep
+	PYTHONPATH=tests $(BIN)/python -m export.generated
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

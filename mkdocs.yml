@@ -4,6 +4,8 @@ nav:
   - Tour: index.md
   - State and composition: state.md
   - Transforms: transforms.md
+  - Export: export.md
+  - Recipes: recipes.md
   - Core ML: coreml.md
   - quax: quax.md
   - hijax: hijax.md

@@ -1,6 +1,7 @@
 """The manual's programs run, type-check and work in IPython, and its error messages exist."""
 
 import ast
+import importlib.util
 import json
 import re
 import sys
@@ -22,13 +23,19 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "manual", module)
     monkeypatch.chdir(tmp_path)
     for block in blocks(page):
+        # Flax does not import on the newest JAX, so these libraries are only beside the oldest.
+        libraries = re.findall(r"^(?:from|import) (flax|haiku)", block, re.M)
+        if not all(map(importlib.util.find_spec, libraries)):
+            continue
         exec(compile(block, page.name, "exec"), vars(module))
 
 
 def test_each_documented_message_is_in_the_source():
     nodes = (n for p in (ROOT / "axnt").rglob("*.py") for n in ast.walk(ast.parse(p.read_text())))
     text = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    quotes = re.findall(r"^> .*", (ROOT / "docs/errors.md").read_text(), re.M)
+    quotes = [
+        q for p in ROOT.glob("docs/*errors.md") for q in re.findall(r"^> .*", p.read_text(), re.M)
+    ]
     fragments = re.findall(r"`(.+?)`", "".join(quotes))
     assert len(fragments) > 50
     assert [fragment for fragment in fragments if fragment not in text] == []

@@ -109,7 +109,7 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 
 class Target(abc.ABC):
-    """The four functions that `axnt.coreml` has."""
+    """`axnt.coreml` and `axnt.coreai` each have these four as functions, and the classes below."""
 
     _suffix: str
 
