@@ -1,13 +1,13 @@
 """Flattens a traced step: with every call inlined, all weights are constants at the top level."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, primitives, set_current_trace
+from jax.extend.core import Primitive, jaxprs_in_params, primitives, set_current_trace
 
 from axnt._tracing import jax_internals
 from axnt._tracing.keep import keep_p
@@ -97,3 +97,10 @@ def inline(jaxpr: jax_internals.Jaxpr) -> tuple[jax_internals.Jaxpr, list[Any]]:
     """A jaxpr with no calls that takes its weights as its first inputs, and those weights."""
     flat = jax.make_jaxpr(lambda *args: Inliner.run(jaxpr, args)[0])(*jaxpr.in_avals)
     return jax_internals.consts_as_inputs(flat)
+
+
+def equations(jaxpr: jax_internals.Jaxpr) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)

@@ -56,6 +56,6 @@ class Line:
         return "an unknown line"
 
 
-def refuse(what: str, line: Line | None, advice: str | None = None) -> UnsupportedError:
+def refuse(what: str, line: Line | str | None, advice: str | None = None) -> UnsupportedError:
     advice = advice or f"{_IN_THE_APP}."
     return UnsupportedError(f"`{what}` at {line} cannot be exported. {advice}")

@@ -1,12 +1,12 @@
 """A traced step: its flat jaxpr, its weights, and what it does with each leaf of the state."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var, jaxprs_in_params
+from jax.extend.core import Var
 
 from axnt._export import inlining
 from axnt._export.entry import EntryPoint
@@ -16,14 +16,6 @@ from axnt._export.refusals import UnsupportedError
 from axnt._export.signature import Path, Tensor, leaves_by_path
 from axnt._state.slots import struct_of
 from axnt._state.state import describe
-from axnt._tracing.jax_internals import Jaxpr
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 class Step:
@@ -81,7 +73,10 @@ class Step:
         """The least precise dtype that the program computes in. Moving one does not count."""
         moves = ("transpose", "reshape", "squeeze", "slice", "gather", "broadcast_in_dim")
         results = (
-            x for e in _equations(self.jaxpr) if e.primitive.name not in moves for x in e.outvars
+            x
+            for e in inlining.equations(self.jaxpr)
+            if e.primitive.name not in moves
+            for x in e.outvars
         )
         dtypes = {str(getattr(x.aval, "dtype", "")) for x in results}
         return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")

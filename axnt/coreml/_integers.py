@@ -25,7 +25,7 @@ from axnt._export.graph.node import (
     select,
     unbroadcast,
 )
-from axnt._export.graph.numerics import is_float, is_integer
+from axnt._export.graph.numerics import REDUCERS, is_float, is_integer
 from axnt._export.graph.program import CONTROL, Graph, inline, rebuild, retrace
 from axnt._export.graph.shapes import put, reduce, take
 
@@ -80,9 +80,12 @@ def _parity(x: Node) -> Node:
     return abs(x % 2)
 
 
+def _joined(digits: Node, places: np.ndarray) -> Node:
+    return reshape(reduce(digits * places, "add", [digits.ndim - 1]), digits.shape[:-1])
+
+
 def _from_planes(planes: Node) -> Node:
-    total = reduce(planes * _POWERS[: planes.shape[-1]], "add", [planes.ndim - 1])
-    return reshape(total, planes.shape[:-1])
+    return _joined(planes, _POWERS[: planes.shape[-1]])
 
 
 def _possible_bits(x: Node) -> int:
@@ -105,12 +108,22 @@ def _masked(x: Node, mask: int) -> Node | None:
     return kept if below == 1 else kept - _low_bits(x, below.bit_length() - 1)
 
 
+def _by_bytes(op: str, x: Node, y: Node) -> Node:
+    """Looks each pair of bytes up in a table of 64 kB, and writes a fifth of what planes would."""
+    places = _POWERS[:32:8]
+    a, b = (_low_bits(reshape(each, (*each.shape, 1)) // places, 8) for each in (x, y))
+    table = REDUCERS[op].outer(*[np.arange(256, dtype=np.uint8)] * 2).ravel()
+    return _joined(cast(take(constant(table), a * 256 + b, 0), INT32), places)
+
+
 def _bitwise(node: Node, x: Node, y: Node) -> Node:
     first, second = map(_possible_bits, node.inputs)
     if node.op != "and" and not first & second:  # As in a rotation.
         return x + y
     x, y = (y, x) if scalar(x) is not None else (x, y)
     both = None if scalar(y) is None else _masked(x, scalar(y))
+    if both is None and node.size > SMALL:
+        return _by_bytes(node.op, x, y)
     if both is None:
         a, b = (_planes(each, 8 * node.dtype.itemsize) for each in (x, y))
         if node.op == "xor":

@@ -161,12 +161,13 @@ class Emitter:
             return self._tensor(node.inputs[0])
         if node.op == "top_k" and (key := (*node.inputs, node.attrs["k"])) in self._vars:
             return self._vars[key][node.attrs["indices"]]
-        op, arguments = mil_call(node)
-        arguments = {name: self._argument(x) for name, x in arguments.items()}
         try:
+            op, arguments = mil_call(node)
+            arguments = {name: self._argument(x) for name, x in arguments.items()}
             result = getattr(mb, op)(**arguments, name=self._name(node.label))
-        except (ValueError, NotImplementedError) as error:
-            advice = f"Core ML's `{op}` does not take these operands. Write it another way."
+        except (KeyError, ValueError, AssertionError) as error:
+            types_given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in node.inputs)
+            advice = f"Core ML lacks it for {types_given}. Write it another way, or in the app."
             raise refuse(node.op, node.line, advice) from error
         if node.op == "top_k":
             self._vars[key] = result

@@ -203,3 +203,17 @@ def test_refusals(fn, example, message, path):
 def test_64_bits_are_refused_with_their_line(path):
     with jax.enable_x64(), pytest.raises(ValueError, match=r"`float64` at .*test_any_model\.py"):
         export_pure(lambda x: jnp.sin(x.astype("float64")).astype("float32"), x, path=path)
+
+
+def test_a_primitive_that_jax_cannot_lower_is_refused_with_its_line(path):
+    native = jax.extend.core.Primitive("native")
+    native.def_abstract_eval(lambda x: x)
+    with pytest.raises(coreml.UnsupportedError, match=r"`native` at .*test_any_model\.py"):
+        export_pure(lambda x: native.bind(x), x, path=path)
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.int8])
+def test_bit_operations_on_large_arrays(dtype, path):
+    a, b = np.random.default_rng(0).integers(0, 2**32, (2, 5000)).astype(dtype)
+    fn = lambda a, b: (a ^ b, a & b[0], a | 0x55)  # noqa: E731
+    assert_close(export_pure(fn, 0 * a, 0 * b, path=path)[1](a, b), fn(a, b), 0)

@@ -96,7 +96,7 @@ def test_a_cache_of_all_layers_under_a_cond_is_only_stored(path):
         for layer in range(2):
             row = jax.nn.standardize(x) @ W
             cache = lax.cond(at >= 0, lambda c: c.at[layer, at].set(row), lambda c: c, cache)  # noqa: B023
-            x = x + jax.nn.softmax(cache[layer] @ row) @ cache[layer]
+            x = x + jax.nn.softmax(cache[layer] @ row) @ cache[layer] @ W
         return x
 
     assert coreml.export(step, x, 1, path=path, precision="float16").states == {"cache": 4096}
@@ -133,3 +133,14 @@ def test_the_highest_precision_keeps_a_product_in_float32(path):
     fn = lambda x: jnp.dot(x, W, precision="highest")  # noqa: E731
     _, run = export_pure(fn, x, path=path, precision="float16")
     assert_close(run(1e5 * x), fn(1e5 * x), 1e-5)
+
+
+def test_a_slow_turn_is_kept_wide_and_a_plain_recurrent_layer_is_not(path):
+    def step(state, x):
+        direction = state["direction"] + 1e-3 * x
+        direction /= jnp.sqrt((direction**2).sum())
+        return {"direction": direction, "hidden": jnp.tanh(state["hidden"] @ W + x)}, ()
+
+    start = {"direction": W[0], "hidden": silence}
+    report = coreml.export(step, x, path=path, state=start, precision="float16")
+    assert report.states == {"direction": 48, "hidden": 16}

@@ -13,7 +13,7 @@ from axnt._export.graph.node import FLOAT32, Node
 from axnt._export.graph.numerics import MOVEMENTS
 from axnt._export.graph.program import CONTROL, Graph, walk
 
-# What these give is of ordinary size whatever they are given, and forgets earlier rounding.
+# What these give is of ordinary size, whatever they are given.
 BOUNDED = frozenset(
     [
         *("tanh", "sigmoid", "erf", "erfc", "sign", "softmax", "layer_norm", "rms_norm"),
@@ -28,11 +28,12 @@ class _Flow(NamedTuple):
 
     moved: int = 0  # Unchanged.
     summed: int = 0  # With something added to them, and nothing else.
-    computed: int = 0  # In any other way.
+    computed: int = 0  # Through other arithmetic.
+    mixed: int = 0  # Through a layer's weights. The next activation or norm forgets their rounding.
 
     @property
     def any(self) -> int:
-        return self.moved | self.summed | self.computed
+        return self.moved | self.summed | self.computed | self.mixed
 
 
 def _joined(flows: Iterable[_Flow]) -> _Flow:
@@ -49,14 +50,17 @@ def _trace(graph: Graph, given: Sequence[_Flow], flows: dict[Node, _Flow]) -> li
         flow = _joined(inputs)
         if node.op in CONTROL:
             outcomes[node] = _trace_control(node, inputs, flows)
-        elif node.dtype.kind != "f" or node.op in BOUNDED:
+        elif node.dtype.kind != "f" or node.op == "softmax":
             flow = _Flow()
+        elif node.op in ("linear", "conv", "conv_transpose"):
+            flow = _Flow(mixed=flow.any)
         elif node.op == "result":
             flow = outcomes[node.inputs[0]][node.attrs["index"]]
         elif node.op in ("add", "sub") or node.attrs.get("mode") == "add":
-            flow = _Flow(0, flow.moved | flow.summed, flow.computed)
+            flow = flow._replace(moved=0, summed=flow.moved | flow.summed)
         elif node.op not in _CHOOSING and node.attrs.get("mode") not in ("set", "max", "min"):
-            flow = _Flow(computed=flow.any)
+            mixed = 0 if node.op in BOUNDED else flow.mixed
+            flow = _Flow(computed=flow.moved | flow.summed | flow.computed, mixed=mixed)
         flows[node] = flow
     return [flows[x] for x in graph.results]
 
@@ -97,7 +101,7 @@ def find_accumulation(graphs: Sequence[Graph], count: int) -> Accumulation:
         if i not in values and graphs[0].parameters[i].dtype == FLOAT32:
             cycle = [k for k in range(count) if before[i] >> k & 1 and before[k] >> i & 1]
             members = sum(1 << k for k in cycle)
-            if any((into[k].summed | into[k].computed) & members for k in cycle):
+            if any(into[k]._replace(moved=0).any & members for k in cycle):
                 values.update(cycle)
     mask = sum(1 << i for i in values)
     nodes: set[Node] = set()
@@ -110,5 +114,7 @@ def find_accumulation(graphs: Sequence[Graph], count: int) -> Accumulation:
             if node.op == "result":
                 bodies = node.inputs[0].attrs["graphs"][node.inputs[0].op == "loop" :]
                 pending += [body.results[node.attrs["index"]] for body in bodies]
-    unbounded = {i for i in values if (into[i].summed & ~into[i].computed) >> i & 1}
+    unbounded = {
+        i for i in values if (into[i].summed & ~(into[i].computed | into[i].mixed)) >> i & 1
+    }
     return Accumulation(values, unbounded, nodes)

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.extend.mlir
+from jax.extend import source_info_util
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from axnt._export.graph import shapes
 from axnt._export.graph.node import BOOL, Node, broadcast, equal, reshape, workspace
 from axnt._export.graph.program import branch, loop
+from axnt._export.inlining import equations
 from axnt._export.reading import indexing, windows
 from axnt._export.reading.complex import Complex, Value, each_part
 from axnt._export.reading.operations import (
@@ -189,7 +191,18 @@ def read(jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
     ours = [jax.export.DisabledSafetyCheck.custom_call(CALL_TARGET)]
     # For a TPU JAX spells everything out in 32 bits. For a CPU it calls libraries, and uses 64.
-    exported = jax.export.export(step, platforms=["tpu"], disabled_checks=ours)(*types)
+    try:
+        exported = jax.export.export(step, platforms=["tpu"], disabled_checks=ours)(*types)
+    except NotImplementedError as error:
+        eqn = next((x for x in equations(jaxpr) if f"'{x.primitive}'" in str(error)), None)
+        if eqn is None:
+            raise
+        advice = (
+            "JAX has no portable form of it. Write it with `jax.numpy`, or compute it in the app."
+        )
+        raise refuse(
+            str(eqn.primitive), source_info_util.summarize(eqn.source_info), advice
+        ) from error
     context = mlir.make_ir_context()
     module = jax.extend.mlir.deserialize_portable_artifact(exported.mlir_module_serialized, context)
     with context:
