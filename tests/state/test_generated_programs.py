@@ -15,18 +15,19 @@ from hypothesis import strategies as st
 from jax import lax
 from support import assert_close
 
-from axnt import implicit, managed, restores
+from axnt import implicit, in_order, init, managed, next_key, reseed, restores, resume
 
 PROGRAMS = int(os.environ.get("AXNT_PROGRAMS", "30"))
 STEPS = jnp.array([0.3, -0.7])
 
 UNARY = ["scan", "fori", "while", "map", "checkpoint", "grad", "jvp", "vmap", "pmean"]
 UNARY += ["flat", "branch", "jitted_flat", "jitted_branch", "streams"]
+UNARY += ["in_order", "in_order", "per_iteration", "per_iteration", "init"]
 BINARY = ["sequence", "cond", "switch", "same_arms"]
 
 
 def trees(depth):
-    leaf = st.tuples(st.sampled_from(["block", "block", "counter", "pure"]))
+    leaf = st.tuples(st.sampled_from(["block", "block", "counter", "pure", "noise"]))
     if depth == 0:
         return leaf
     inner = st.deferred(lambda: trees(depth - 1))
@@ -92,12 +93,39 @@ def transform(kind, f, g=None):
     }[kind]
 
 
+def noise(name):
+    def by_hand(s, x):
+        stream, key = jax.random.split(s[name]["next_key"])
+        return {**s, name: {"next_key": stream}}, x + jax.random.uniform(key)
+
+    child = managed(name)(implicit(lambda x: x + jax.random.uniform(next_key())))
+    return lambda s, x: (s, child(..., x)), by_hand, {name: {"next_key": jax.random.key(0)}}
+
+
+def has_hand_threaded_twin(tree, is_mapped=False):
+    """Under `vmap` each lane draws its own keys, which test_random.py checks."""
+    kind, *children = tree
+    is_mapped = is_mapped or kind in ("vmap", "pmean")
+    draws_lanes = kind == "noise" and is_mapped
+    return not draws_lanes and all(has_hand_threaded_twin(each, is_mapped) for each in children)
+
+
+def is_float(x):
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def damped(step):
+    return lambda s, x: step(jax.tree.map(lambda h: 0.9 * h if is_float(h) else h, s), x)
+
+
 def build(tree, names):
     """Gives the axnt function, the hand-threaded one, and the latter's initial state."""
     kind, *children = tree
     name = f"k{next(names):03}"
     if kind == "pure":
         return (lambda s, x: (s, jnp.sin(x)),) * 2 + ({},)
+    if kind == "noise":
+        return noise(name)
     if not children:
         update = mix if kind == "block" else count
         block = make_block(name, update)
@@ -111,6 +139,9 @@ def build(tree, names):
     start = starts[0] if kind == "same_arms" else dict(collections.ChainMap(*starts))
     if kind in UNARY[:9] + BINARY:
         return transform(kind, *ours), transform(kind, *theirs), start
+    if kind == "in_order":
+        twice = in_order(transform("sequence", ours[0], transform("checkpoint", ours[0])))
+        return twice, transform("sequence", theirs[0], theirs[0]), start
     step = implicit(lambda x: ours[0](None, x)[1])
     step = jax.jit(step) if "jitted" in kind else step
     if "flat" in kind:
@@ -121,6 +152,13 @@ def build(tree, names):
         step, inner, spread = jax.vmap(step), jax.vmap(inner), lambda x: x + STEPS
         start = jax.tree.map(lambda x: jnp.stack([x, x]), start)
     child = managed(name)(step)
+    if kind == "per_iteration":
+        layer = managed(name, per_iteration=True)(step)
+        child, spread = lambda _, xs: lax.map(lambda x: layer(..., x), xs), lambda x: x + STEPS
+        inner = lambda s, xs: lax.map(lambda row: theirs[0](*row), (s, xs))  # noqa: E731
+        start = jax.tree.map(lambda x: jnp.stack([x, x]), start)
+    if kind == "init":
+        child, inner = managed(name, init=lambda x: init(step, x))(damped(step)), damped(inner)
 
     def branch_by_hand(s, x):
         value, y = inner(s[name], spread(x))
@@ -143,9 +181,13 @@ def outcomes(step, state):
         results.append((by_path(state), y))
 
     def loss(state, x):
-        return sum(leaf.sum() for leaf in jax.tree.leaves(step(state, x)))
+        return sum(leaf.sum() for leaf in jax.tree.leaves(step(state, x)) if is_float(leaf))
 
-    return results, lambda: by_path(jax.grad(loss, (0, 1))(state, jnp.float32(0.6)))
+    def gradient():
+        slopes = jax.grad(loss, (0, 1), allow_int=True)(state, jnp.float32(0.6))
+        return by_path(jax.tree.map(lambda x: x if is_float(x) else None, slopes))
+
+    return results, gradient
 
 
 def test_programs_agree_with_hand_threading():
@@ -155,7 +197,9 @@ def test_programs_agree_with_hand_threading():
     @settings(
         max_examples=PROGRAMS, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
-    @given(st.tuples(st.sampled_from(UNARY), trees(3)), st.booleans())
+    @given(
+        st.tuples(st.sampled_from(UNARY), trees(3)).filter(has_hand_threaded_twin), st.booleans()
+    )
     def check(tree, jitted):
         ours, theirs, start = build(tree, itertools.count())
         step = implicit(lambda x: ours(None, x)[1])
@@ -163,6 +207,8 @@ def test_programs_agree_with_hand_threading():
         seen.add((tree, jitted))
         if tally.total() % 50 == 0:
             jax.clear_caches()
+        draws = "'noise'" in repr(tree)
+        start = reseed(start, 1) if draws else start
         try:
             expected, expected_gradient = outcomes(jax.jit(theirs), start)
         except ValueError as error:
@@ -173,7 +219,8 @@ def test_programs_agree_with_hand_threading():
                 step(None, jnp.float32(0.4))
             tally["refused, as by hand"] += 1
             return
-        actual, actual_gradient = outcomes(step, None)
+        first = resume(start, init(step, jnp.float32(0))) if draws else None
+        actual, actual_gradient = outcomes(step, first)
         assert_close(actual, expected, 1e-3)
         if "'while'" not in repr(tree):
             assert_close(actual_gradient(), expected_gradient(), 1e-3)

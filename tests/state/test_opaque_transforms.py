@@ -135,3 +135,23 @@ def test_a_skipped_function_may_read_the_block_around_it(wrap, replace):
 def test_custom_derivatives_without_outer_state_are_kept(wrap, replace, differentiate, fn):
     step = wrap(differentiate(replace(lambda x: fn(x))))
     assert [step(None, jnp.ones(()))[1] for _ in range(2)] == [3, 3]
+
+
+@any_rule
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_skipped_numpy_function_is_never_run(replace, branches):
+    ran = []
+
+    def slow(x):
+        if not branches or x > 0:
+            ran.append(np.asarray(x))
+        return x
+
+    assert grad_inside(replace(slow))(None, jnp.ones(()))[1] == 3
+    assert ran == []
+
+
+@any_rule
+def test_an_eager_step_with_a_whole_state_is_refused_too(replace):
+    step = implicit(lambda x: replace(lambda x: cell(x))(x))
+    raises_each_time(NameError, "'h'", step, {"h": jnp.ones(())}, jnp.ones(()))

@@ -58,3 +58,12 @@ def test_repr_reads_well_at_any_size():
     assert len(lines) == 15
     assert lines[1] == "  k0000=float32[4],"
     assert "988 more" in lines[-2]
+
+
+def test_a_mappings_reading_methods_work_unless_a_key_hides_them():
+    state = State(b=2, a=1)
+    assert dict(state) == {**state} == dict(state.items()) == {"a": 1, "b": 2}
+    assert (list(state.keys()), list(state.values())) == (["a", "b"], [1, 2])
+    assert (state.get("a"), state.get("c"), state.get("c", 3)) == (1, None, 3)
+    cache = State(keys=1, values=2)
+    assert (cache.keys, cache.values, cache.get("keys"), State(cache, n=3).keys) == (1, 2, 1, 1)
