@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Literal, primitives
 
 from axnt._state.random_keys import is_key
 from axnt._state.state import State, as_state, describe
+from axnt._tracing import jax_internals
 
 # Copying a leaf of this size costs about as much as passing it to a jitted function.
 SMALL_BYTES = 4096
@@ -57,12 +60,38 @@ class _Layout:
         return structure.unflatten([leaves[i] for i in wanted])
 
 
-def _concatenate(pieces: Sequence[jax.Array]) -> jax.Array:
+def _depths(eqns: Sequence[Any], depths: dict[Any, int]) -> dict[Any, int]:
+    """Adds, for each variable, the length of the longest chain of operations that leads to it."""
+
+    def depth_of(var: Any, known: dict[Any, int]) -> int:
+        return 0 if isinstance(var, Literal) else known.get(var, 0)
+
+    for eqn in eqns:
+        inputs = [depth_of(var, depths) for var in eqn.invars]
+        if eqn.primitive is primitives.jit_p:
+            body = jax_internals.opened(eqn.params["jaxpr"])
+            inner = _depths(body.eqns, dict(zip(body.invars, inputs)))
+            depths.update(zip(eqn.outvars, (depth_of(var, inner) for var in body.outvars)))
+        else:
+            depths.update(dict.fromkeys(eqn.outvars, 1 + max(inputs, default=0)))
+    return depths
+
+
+def _feed_one_another(leaves: Sequence[jax.Array]) -> bool:
+    """Whether the leaves lie along a chain, as those of layers do, and not side by side."""
+    eqns, variables = jax_internals.staged_so_far(leaves)
+    depths = _depths(eqns, {})
+    return len({depths.get(var) for var in variables}) > _FUSED
+
+
+def _concatenate(pieces: Sequence[jax.Array], is_chain: bool) -> jax.Array:
     """Joins flat arrays in the way that XLA's CPU backend compiles and runs fastest.
 
     It fuses a concatenation of up to eight arrays into one kernel, and gives a longer one a
     kernel for each. Past eight kernels it starts using threads, unless they form a chain.
     """
+    if is_chain:  # Each fused group would compute the chain again: 30 times slower at 200 leaves.
+        return lax.concatenate(pieces, 0)
     groups = [lax.concatenate(pieces[i : i + _FUSED], 0) for i in range(0, len(pieces), _FUSED)]
     if len(groups) == 1:
         return groups[0]
@@ -74,12 +103,18 @@ def _concatenate(pieces: Sequence[jax.Array]) -> jax.Array:
     return buffer
 
 
-@jax.jit(inline=True)
-def _join(groups: list[list[jax.Array]]) -> list[jax.Array]:
-    return [_concatenate([lax.reshape(x, (x.size,)) for x in group]) for group in groups]
+@jax.jit(inline=True, static_argnums=1)
+def _join(groups: list[list[jax.Array]], chains: tuple[bool, ...]) -> list[jax.Array]:
+    flat = [[lax.reshape(x, (x.size,)) for x in group] for group in groups]
+    return list(map(_concatenate, flat, chains))
 
 
-_layout = functools.cache(_Layout)
+_layouts: weakref.WeakValueDictionary[Any, _Layout] = weakref.WeakValueDictionary()
+
+
+def _layout(structure: Any, specs: tuple[_Spec, ...]) -> _Layout:
+    key = structure, specs
+    return _layouts.get(key) or _layouts.setdefault(key, _Layout(structure, specs))
 
 
 @functools.partial(
@@ -109,6 +144,8 @@ class PackedState:
         return self._layout.subtree(self._buffers, entry, sum(x.num_leaves for x in before))
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("get", "items", "keys", "values") and name not in self:
+            return getattr(unpack(self), name)
         if name not in self:
             raise AttributeError(f"This packed state has no {name!r}.")
         return self[name]
@@ -128,7 +165,8 @@ def _is_small(leaf: jax.Array) -> bool:
 
 
 def _pack(leaves: Sequence[jax.Array], layout: _Layout) -> PackedState:
-    shared = _join([[leaves[i] for i in indices] for indices in layout.groups.values()])
+    groups = [[leaves[i] for i in indices] for indices in layout.groups.values()]
+    shared = _join(groups, tuple(len(g) > _FUSED and _feed_one_another(g) for g in groups))
     return PackedState((*shared, *(leaves[i] for i in layout.apart)), layout)
 
 

@@ -69,6 +69,13 @@ def staged_for(trace: Any) -> Staging | None:
     return Staging(info.traced_for, info.func_name, info.func_filename or "")
 
 
+def staged_so_far(arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The equations of the jaxpr that these arrays are being traced to, and their variables."""
+    tracers = [x for x in arrays if isinstance(x, partial_eval.DynamicJaxprTracer)]
+    variables = [x.val for x in tracers if isinstance(x.val, core.Var)]
+    return tracers[0]._trace.frame.get_eqns() if tracers else [], variables
+
+
 def enclosing(trace: Any) -> Iterator[Any]:
     """`trace`, and each trace around it."""
     while trace is not None:

@@ -83,3 +83,26 @@ def test_pickle_and_repr():
     packed = pack(State(a=jnp.arange(2.0), b=1))
     assert_close(unpack(pickle.loads(pickle.dumps(packed))), unpack(packed))
     assert repr(packed) == "pack(State(a=float32[2], b=int32[]))"
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+def test_a_chain_of_layers_is_computed_once(inner):
+    @managed("layer{i}")
+    @implicit
+    @restores(level=np.zeros(8, np.float32))
+    def link(i, x):
+        global level
+        level = 0.9 * level + x
+        return x + 0.01 * level
+
+    def chain(x):
+        for i in range(24):
+            x = link(..., i, x)
+        return x
+
+    child, x = managed(inner(implicit(chain))), jnp.ones(8)
+    chained = jax.jit(implicit(lambda x: child(..., x)))
+    state = init(chained, x)
+    plain, packed = (chained.lower(s, x).compile() for s in (state, pack(state)))
+    assert packed.as_text().count(" multiply(") <= plain.as_text().count(" multiply(")
+    assert_close(unpack(packed(pack(state), x)[0]), plain(state, x)[0])
