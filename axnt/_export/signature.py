@@ -186,7 +186,10 @@ class Layout:
     weights: str | None = None  # The export's `weights=`.
 
     def to_json(self) -> str:
-        return json.dumps({"version": self.VERSION, **dataclasses.asdict(self)}, default=str)
+        def plain(x: Any) -> Any:
+            return vars(x) if dataclasses.is_dataclass(x) else str(x)  # Or a symbolic size.
+
+        return json.dumps({"version": self.VERSION, **vars(self)}, default=plain)
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -160,7 +160,7 @@ def make(
 
     def build() -> Node:
         node = Node(op, inputs, shape, dtype, **attrs)
-        if node.size == 0 and dtype is not None:
+        if node.size == 0 and dtype is not None and not is_symbolic(shape):
             return constant(np.zeros(shape, dtype))
         if node.fixed and node.size <= SMALL and op in OPERATIONS and op != "broadcast":
             values: list[Any] = [known(x) for x in inputs]

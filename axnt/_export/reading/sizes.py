@@ -35,7 +35,7 @@ def sizes_in(vector: Node) -> tuple[Any, ...]:
     return tuple(size_of(reshape(cut(vector, 0, i, i + 1), ())) for i in range(vector.size))
 
 
-def _holds(test: Callable[[], Any]) -> bool:
+def holds(test: Callable[[], Any]) -> bool:
     try:
         return bool(test())
     except jax.errors.InconclusiveDimensionOperation:
@@ -44,8 +44,8 @@ def _holds(test: Callable[[], Any]) -> bool:
 
 def _limits(size: Any) -> tuple[int, int]:
     candidates = range(2**31 - 1)
-    least = bisect.bisect(candidates, False, key=lambda n: not _holds(lambda: size >= n)) - 1
-    return least, bisect.bisect(candidates, False, key=lambda n: _holds(lambda: size <= n))
+    least = bisect.bisect(candidates, False, key=lambda n: not holds(lambda: size >= n)) - 1
+    return least, bisect.bisect(candidates, False, key=lambda n: holds(lambda: size <= n))
 
 
 def size_limits(inputs: Iterable[Any]) -> dict[str, Any]:
