@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST_ARGS ?= -n 2 --dist loadfile
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweep lint docs wheel-check bench
+.PHONY: demo test sweep sweep-coreai lint docs wheel-check bench
 
 # Each stamp stands for an install, and is redone when the dependencies change.
 $(VENV)/.demo: pyproject.toml
@@ -27,6 +27,11 @@ test: $(VENV)/.dev
 sweep: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m export.sweep
 	PYTHONPATH=tests $(BIN)/python -m export.generated
+
+# The same on Core AI's runtime, which the tests install on Python 3.11.
+sweep-coreai: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m export.sweep --target coreai
+	PYTHONPATH=tests $(BIN)/python -m export.generated --target coreai
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,192 @@
+"""Builds the functions of a model from lowered graphs, with Core AI checking each operation."""
+
+import collections
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from axnt._export.graph.node import (
+    FLOAT32,
+    INT32,
+    Node,
+    apply,
+    cast,
+    constant,
+    is_symbolic,
+    make,
+    parameter,
+    reshape,
+)
+from axnt._export.graph.program import CONTROL, Graph, walk
+from axnt._export.passes.constants import stored
+from axnt._export.passes.layers import NORMS
+from axnt._export.refusals import refuse
+from axnt._export.report import Cost
+from axnt.coreai import _mlir
+from axnt.coreai._constants import Constants
+from axnt.coreai._layout import Layout
+from axnt.coreai._lowering import Lowered
+from axnt.coreai._mlir import Value
+from axnt.coreai._operations import Call, call
+from axnt.coreai._sizes import check_never_empty, computed, sizes_of
+
+# What Apple's compiler expects the inputs of each composite to be called.
+_NORM_INPUTS = {"layer_norm": ("input", "gamma", "beta"), "rms_norm": ("input", "scale")}
+
+
+def _type(node: Node) -> Any:
+    return _mlir.tensor_type(node.shape, node.dtype)
+
+
+def _normalised(norm: Node, x: Node, gain: Node, bias: Node | None = None) -> Node:
+    """What a norm computes, in float32, where squares do not overflow."""
+    axes = norm.attrs["axes"]
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+    def mean(y: Node) -> Node:
+        return make("reduce", [y], shape, FLOAT32, kind="mean", axes=axes)
+
+    y = cast(x, FLOAT32)
+    y = y - mean(y) if norm.op == "layer_norm" else y
+    y = cast(y * apply("rsqrt", mean(y * y) + norm.attrs["epsilon"]), x.dtype) * gain
+    return y if bias is None else y + bias
+
+
+def _copying(graph: Graph, true: Node, positions: Collection[int]) -> Graph:
+    """Gives some results memory of their own, by an operation that Apple's compiler keeps."""
+    results = [
+        Node("select", [true, x, x], x.shape, x.dtype) if i in positions and x.op != "put" else x
+        for i, x in enumerate(graph.results)
+    ]
+    return Graph(graph.parameters, results)
+
+
+class Emitter:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._constants = layout, Constants()
+        self._composites: dict[Any, Any] = {}
+        self._values: collections.ChainMap[Node, Any] = collections.ChainMap()
+
+    def function(self, name: str, lowered: Lowered) -> Cost:
+        graph, buffers = lowered
+        signature = self._layout.functions[name]
+        names = [*buffers, *(x.name for x in signature.inputs)]
+        self._results: list[tuple[Sequence[Any], np.dtype]] = []
+        self._sizes = sizes_of(graph.parameters)
+        _mlir.function(
+            name,
+            dict(zip(names, map(_type, graph.parameters), strict=True)),
+            [*buffers, *(x.name for x in signature.outputs)],
+            lambda arguments: self._block(graph, arguments),
+            buffers,
+        )
+        sizes = [
+            math.prod(n for n in shape if not is_symbolic([n])) * dtype.itemsize
+            for shape, dtype in self._results
+        ]
+        return Cost(len(sizes), sum(dtype == FLOAT32 for _, dtype in self._results), sum(sizes))
+
+    def _block(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        self._values = self._values.new_child(dict(zip(graph.parameters, arguments, strict=True)))
+        # In order, so that the recursion of `_value` stays shallow.
+        for node in walk(graph.results, lambda x: x.fixed):
+            if not node.fixed:
+                self._value(node)
+        results = [self._value(x) for x in graph.results]
+        self._values = self._values.parents
+        return results
+
+    def _value(self, node: Node) -> Any:
+        if node not in self._values:
+            check_never_empty(node)
+            self._values[node] = self._emit(node)
+        return self._values[node]
+
+    def _emit(self, node: Node) -> Any:
+        if node.op in ("constant", "stored"):
+            return self._constants.node(node)
+        if node.op == "dequantise":
+            return self._constants.dequantised(node)
+        if node.op == "broadcast" and not is_symbolic(node.shape):
+            (x,) = node.inputs
+            if x.op == "constant" and x.ndim == 0:
+                return self._constants.filled(node.shape, x.attrs["value"], x.dtype)
+        if node.op == "dimension":
+            return self._value(computed(node.attrs["size"], self._sizes))
+        if node.op == "result":
+            return self._value(node.inputs[0])[node.attrs["index"]]
+        if node.op in CONTROL:
+            return self._control(node)
+        if node.op in NORMS:
+            return self._norm(node)
+        return self._call(call(node), node)
+
+    def _call(self, operation: Call, node: Node) -> Value:
+        operands = [
+            self._value(x)
+            if isinstance(x, Node)
+            else self._call(x, node)
+            if isinstance(x, Call)
+            else self._constants.array(np.asarray(x))
+            for x in operation.operands
+        ]
+        shape, dtype = operation.shape or node.shape, np.dtype(operation.dtype or node.dtype)
+        self._results.append((shape, dtype))
+        try:
+            result = _mlir.tensor_type(shape, dtype)
+            return _mlir.operation(operation.op, operands, result, **operation.attributes)
+        except _mlir.InvalidOperation as error:
+            advice = (
+                f"Core AI's `{operation.op}` does not take these operands. Write it another way."
+            )
+            raise refuse(node.op, node.line, advice) from error
+
+    def _control(self, node: Node) -> Sequence[Value]:
+        first, second = node.attrs["graphs"]
+        inputs = [self._value(x) for x in node.inputs]
+        self._results.append(((0,), INT32))
+        if node.op == "branch":
+            # Apple's compiler fails where both arms give a value that is computed outside them.
+            first = _copying(first, node.inputs[0], range(len(first.results)))
+            arms = [lambda _, arm=arm: self._block(arm, inputs[1:]) for arm in (first, second)]
+            return _mlir.branch(inputs[0], list(map(_type, second.results)), arms)
+        # The runtime overwrites what a loop carries in order, so `(a + 1, a)` would give `a + 1`
+        # twice. That can befall any value that has the type of an earlier one.
+        types = list(map(_type, second.results))
+        at_risk = [i for i, kind in enumerate(types) if kind in types[:i]]
+        second = _copying(second, constant(True), at_risk)
+        start, outer = inputs[: len(types)], inputs[len(types) :]
+        return _mlir.loop(
+            start,
+            lambda carry: self._block(first, [*carry, *outer]),
+            lambda carry: self._block(second, [*carry, *outer]),
+        )
+
+    def _norm(self, node: Node) -> Value:
+        """A composite, if the norm is over the last axes as Apple's kernels are."""
+        (x, *affine), axes = node.inputs, node.attrs["axes"]
+        count = len(axes) if node.op == "layer_norm" else 1
+        if axes != tuple(range(x.ndim - count, x.ndim)) or is_symbolic(x.shape[-count:]):
+            return self._value(_normalised(node, *node.inputs))
+        inputs = [x, *(stored(reshape(each, x.shape[-count:])) for each in affine)]
+        key = node.op, x.shape, x.dtype, *node.attrs.items()
+        if key not in self._composites:
+            parameters = [parameter(each.shape, each.dtype) for each in inputs]
+            body = Graph(parameters, [_normalised(node, *parameters)])
+            # It sees nothing of its caller, and counts as one operation.
+            caller = self._values, self._results, self._sizes
+            self._values, self._results = collections.ChainMap(), []
+            self._sizes = sizes_of(parameters)
+            self._composites[key] = _mlir.composite(
+                f"_{node.op}_{len(self._composites)}",
+                node.op,
+                dict(zip(_NORM_INPUTS[node.op], map(_type, inputs))),
+                list(axes) if node.op == "layer_norm" else -1,
+                node.attrs["epsilon"],
+                lambda arguments: self._block(body, arguments),
+            )
+            self._values, self._results, self._sizes = caller
+        self._results.append((node.shape, node.dtype))
+        return self._composites[key](*map(self._value, inputs))[0]

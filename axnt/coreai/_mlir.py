@@ -1,0 +1,167 @@
+"""Builds and saves Core AI's MLIR. Every private name of coreai-core that axnt uses is here."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from axnt._export.graph.node import is_symbolic
+from axnt._export.refusals import UnsupportedError
+from axnt._export.target import Options
+
+try:
+    from coreai import authoring  # Any other part is a circular import before this one.
+except ImportError as error:
+    raise ModuleNotFoundError(
+        "Core AI export needs coreai-core. Install axnt with its `coreai` extra: run "
+        '`pip install ".[coreai]"` in the axnt checkout.',
+        name="coreai",
+    ) from error
+
+from coreai._compiler import ir
+from coreai._compiler.dialects import coreai as dialect
+from coreai._compiler.type_mapping import _NUMPY_TO_MLIR_DTYPE
+from coreai.runtime import AIModelAssetMetadata
+
+PROGRAM_FILE, _HASH_FILE = "main.mlirb", "main.hash"
+_ALIGNMENT = 16  # What coreai-core gives its own constants.
+
+Value = Any
+# Builds the operations of a block from its arguments, and gives its results.
+Body = Callable[[Sequence[Value]], Sequence[Value]]
+InvalidOperation = ir.MLIRError
+
+
+@contextlib.contextmanager
+def new_module() -> Iterator[Any]:
+    """Leaving the block runs Apple's own rewrites, which also turn state into handles."""
+    # A known location would put the paths of this machine in the model.
+    with authoring.Context(), authoring.DebugInfo.unknown().activate():
+        module = authoring.Module.create()
+        with ir.InsertionPoint(module._body):
+            yield module
+        try:
+            with module:
+                pass
+        except RuntimeError as error:
+            raise UnsupportedError(
+                "Core AI's compiler refused the converted step, which is a fault in axnt. Export "
+                "parts of the step to find the cause, and write that part another way."
+            ) from error
+
+
+def save(module: Any, path: Path, options: Options, custom: Mapping[str, str]) -> None:
+    metadata = AIModelAssetMetadata()
+    metadata.author, metadata.license = options.author or "", options.license or ""
+    metadata.model_description = options.description or ""
+    for key, value in custom.items():
+        metadata.set_custom(key, value)
+    # `save_asset` reads a program back whole to hash it, which would hold the weights twice.
+    with new_module() as empty:
+        pass
+    authoring.AIProgram(empty).save_asset(path, metadata)
+    authoring.AIProgram(module)._save_bytecode(path / PROGRAM_FILE)
+    with (path / PROGRAM_FILE).open("rb") as program:
+        (path / _HASH_FILE).write_bytes(hashlib.file_digest(program, "sha256").digest())
+
+
+def tensor_type(shape: Sequence[Any], dtype: Any) -> Any:
+    sizes = [ir.ShapedType.get_dynamic_size() if is_symbolic([n]) else n for n in shape]
+    return ir.RankedTensorType.get(sizes, _NUMPY_TO_MLIR_DTYPE[np.dtype(dtype).type]())
+
+
+def operation(name: str, operands: Sequence[Value], result: Any, **attributes: str) -> Value:
+    """Raises `InvalidOperation` if Core AI's definition of it does not allow these types."""
+    parsed = {key: ir.Attribute.parse(text) for key, text in attributes.items()}
+    op = ir.Operation.create(f"coreai.{name}", [result], operands, parsed)
+    op.verify()
+    return op.result
+
+
+def inline_data(array: np.ndarray) -> Any:
+    return dialect.create_constant_attr(array.copy())
+
+
+def filled_data(shape: Sequence[int], value: np.ndarray) -> Any:
+    kind = tensor_type(shape, value.dtype)
+    if value.dtype.kind == "f":
+        element = ir.FloatAttr.get(kind.element_type, float(value))
+    else:
+        element = ir.IntegerAttr.get(kind.element_type, int(value))
+    return ir.DenseElementsAttr.get_splat(kind, element)
+
+
+def named_data(array: np.ndarray, name: str) -> Any:
+    """Refers to the array's own memory where it can, so that a weight is not copied."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if array.dtype in (jnp.int4, jnp.uint4):
+        nibbles = np.pad(data & 15, (0, data.size % 2))
+        data = nibbles[::2] | (nibbles[1::2] << 4)
+    if data.ctypes.data % _ALIGNMENT:
+        data = data.copy()
+    kind = tensor_type(array.shape, array.dtype)
+    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, _ALIGNMENT)
+
+
+def constant(data: Any) -> Value:
+    return dialect.ConstantOp(value=data).result
+
+
+def function(
+    name: str,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str],
+    body: Body,
+    state: Collection[str] = (),
+    **options: Any,
+) -> Any:
+    """A buffer of the `state` is an input, and an output of the same name."""
+    graph = dialect.GraphOp(name, list(inputs.values()), [], **options)
+    with graph.block:
+        graph.outputs_spec = list(zip(outputs, body(graph.arguments), strict=True))
+    keys = ["coreai.name", "MutableBuffers.buffer_mutation"]
+    graph.arg_attrs = [
+        ir.DictAttr.get(dict.fromkeys(keys if x in state else keys[:1], ir.StringAttr.get(x)))
+        for x in inputs
+    ]
+    return graph
+
+
+def composite(
+    symbol: str, name: str, inputs: Mapping[str, Any], axes: Any, epsilon: float, body: Body
+) -> Callable[..., Sequence[Value]]:
+    """A norm, as a function that Apple's compiler knows by `name`, and may have a kernel for."""
+    axes = re.sub(r"-?\d+", r"\g<0> : si64", str(axes))  # One number, or a list.
+    declaration = ir.Attribute.parse(
+        f'#coreai.composite_declaration<"{name}" = {{input_names = {json.dumps(list(inputs))}, '
+        f'output_names = ["output"], op_attrs = {{axes = {axes}, eps = {epsilon:.9e} : f32, '
+        "version = 1 : si64}}>"
+    )
+    owner = ir.InsertionPoint.current.block.owner.operation
+    while owner.parent.name != "builtin.module":
+        owner = owner.parent
+    options: dict[str, Any] = {"private": True, "no_inline": True, "composite_decl": declaration}
+    return function(symbol, inputs, ["output"], body, ip=ir.InsertionPoint(owner), **options)
+
+
+def branch(condition: Value, results: Sequence[Any], arms: Sequence[Body]) -> Sequence[Value]:
+    op = dialect.IfOp(list(results), condition)
+    for builder, arm in zip((op.then_region_builder, op.else_region_builder), arms):
+        with builder:
+            dialect.yield_(list(arm([])))
+    return list(op.results)
+
+
+def loop(start: Sequence[Value], test: Body, body: Body) -> Sequence[Value]:
+    op = dialect.WhileOp([x.type for x in start], list(start))
+    with op.before_region_builder as block:
+        dialect.condition(*test(block.arguments), *block.arguments)
+    with op.after_region_builder as block:
+        dialect.yield_(list(body(block.arguments)))
+    return list(op.results)
