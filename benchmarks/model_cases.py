@@ -4,13 +4,12 @@ import tempfile
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from steps import start, stepper
 
 
 def gpt2_case():
-    from export import gpt2
+    import gpt2
 
     def decoder():
         return gpt2.load("distilbert/distilgpt2", 1024)[0]
@@ -37,7 +36,8 @@ def gpt2_case():
                 )
                 inner = model._linear(f"h.{i}.mlp.c_fc", model._norm(f"h.{i}.ln_2", x))
                 x += model._linear(f"h.{i}.mlp.c_proj", jax.nn.gelu(inner))
-            return (position + 1, updated), model._predict(x[0], position < 1024)
+            logits = jnp.inner(model._norm("ln_f", x), model.weights["wte.weight"])[0]
+            return (position + 1, updated), {"logits": jnp.where(position < 1024, logits, jnp.nan)}
 
         caches = [tuple(jnp.zeros((12, 1024, 64)) for _ in "kv") for _ in range(6)]
         return stepper(decode, (jnp.int32(0), caches), decoder(), token)
@@ -50,9 +50,9 @@ def gpt2_case():
 
 
 def simulator_case():
-    from export import audio
+    import audio
 
-    step, frame = audio.Denoiser.random().__call__, np.ones(audio.FRAME, np.float32)
+    step, frame = audio.denoise, audio.humming(1)[1][0]
 
     def simulated():
         from axnt import coreml

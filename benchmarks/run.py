@@ -21,7 +21,8 @@ SLOW_SECONDS = 0.2  # A case with a slower call gets three rounds.
 class Worker:
     def __init__(self, peers_python=None):
         python = peers_python or sys.executable
-        environment = {**os.environ, "PYTHONPATH": "" if peers_python else str(HERE.parent)}
+        paths = [] if peers_python else [HERE.parent, HERE.parent / "export"]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([python, HERE / "worker.py"], env=environment, **pipes)
 

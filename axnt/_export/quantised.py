@@ -32,10 +32,10 @@ class Quantised(ArrayValue):
     codes: jax.Array
     scales: jax.Array
     bits: int = eqx.field(static=True)
-    original_dtype: np.dtype = eqx.field(static=True)
+    expanded_dtype: np.dtype = eqx.field(static=True)
 
     def aval(self) -> jax.core.ShapedArray:
-        return jax.core.ShapedArray(self.codes.shape, self.original_dtype)
+        return jax.core.ShapedArray(self.codes.shape, self.expanded_dtype)
 
     def materialise(self) -> jax.Array:
         # The exporter recognises this arithmetic, and keeps the codes.
@@ -45,10 +45,12 @@ class Quantised(ArrayValue):
             per_block += [count] if count in (1, size) else [count, 1]
         codes = jnp.reshape(self.codes, in_blocks).astype(jnp.float32)
         values = codes * jnp.reshape(self.scales, per_block).astype(jnp.float32)
-        return values.reshape(self.codes.shape).astype(self.original_dtype)
+        return values.reshape(self.codes.shape).astype(self.expanded_dtype)
 
 
-def quantise(tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | None = None) -> Tree:
+def quantise(
+    tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | None = None, dtype: Any = None
+) -> Tree:
     """The same pytree, with each matrix of floats stored as small integers times scales.
 
     The result runs in JAX, as an argument of a boundary or of `quax.quaxify`, so you can measure
@@ -62,6 +64,9 @@ def quantise(tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | N
             that it does not divide gets its nearest divisor.
         axis: By default, each array's last axis that holds a whole block, or else its longest.
             That suits weights of shape `(outputs, inputs)`. For `(inputs, outputs)`, give 0.
+        dtype: What the arrays expand to, by default their own dtype. Give float32 for bfloat16
+            weights that meet float32 activations: bfloat16 would round the products of codes and
+            scales again, which loses as much as int8 does.
 
     Example:
         ```python
@@ -70,6 +75,8 @@ def quantise(tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | N
         ```
     """
     _check_options(bits, block)
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"`dtype` is what the weights expand to, so a float type, not {dtype!r}.")
     done: dict[int, Quantised] = {}  # Tied weights stay tied.
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -82,8 +89,8 @@ def quantise(tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | N
             except ValueError as error:
                 name = jax.tree_util.keystr(path, simple=True, separator="/") or "the array"
                 raise ValueError(f"Cannot quantise {name}. {error}") from None
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            done[id(leaf)] = Quantised(jax.device_put(codes), jax.device_put(scales), bits, dtype)
+            seen = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else dtype)
+            done[id(leaf)] = Quantised(jax.device_put(codes), jax.device_put(scales), bits, seen)
         return done[id(leaf)]
 
     with jax.ensure_compile_time_eval():

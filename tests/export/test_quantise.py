@@ -94,6 +94,8 @@ def test_only_matrices_of_floats_change_and_ties_are_kept():
     assert small["kernel"].scales.shape == (2, 1, 3, 3)
     assert (small["kernel"].shape, small["kernel"].dtype) == ((2, 32, 3, 3), jnp.bfloat16)
     assert small["kernel"].materialise().dtype == jnp.bfloat16
+    exact = axnt.quantise(tree["kernel"], dtype=jnp.float32)
+    np.testing.assert_array_equal(exact.materialise(), dense(small["kernel"]), strict=True)
     assert small["double"].materialise().dtype == np.float32
     assert axnt.quantise([small["in"], table], bits=8, axis=0)[0] is small["in"]
 
@@ -134,6 +136,7 @@ def test_a_quantised_module_runs_under_quaxify_and_passes_gradients_to_its_input
         (normal(2, 32), {"bits": "int4"}, "`bits` must be 4 or 8"),
         (normal(2, 32), {"block": 0}, "`block` must be an integer above 1"),
         (normal(2, 32), {"block": 32.0}, "`block` must be an integer above 1"),
+        (normal(2, 32), {"dtype": jnp.int8}, "so a float type"),
         ({"w": normal(2, 32)}, {"axis": 2}, r"quantise w\. .* has no axis 2"),
         ({"a": [np.float32([[0, 1], [np.nan, 2]])]}, {}, r"quantise a/0\. It holds a NaN"),
         ({"mask": np.float32([[0, -np.inf], [0, 0]])}, {}, "quantise mask.*leave it out"),

@@ -4,11 +4,12 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from axnt.coreml._simulator.constants import Constant, Constants
 from axnt.coreml._simulator.half import SINGLE
-from axnt.coreml._simulator.ops import EXACT, OPS, as_argument, parameters
+from axnt.coreml._simulator.ops import EXACT, OPS, as_argument, is_plain, parameters
 from axnt.coreml._simulator.package import Package, TensorType, tensor_type
 
 # Parameters that take several tensors.
@@ -92,7 +93,7 @@ def _fetch_all(slots: list[int], values: list[Any]) -> list[Any]:
     return [values[slot] for slot in slots]
 
 
-def _fetch(op_type: str, name: str, slot: int, values: list[Any]) -> Any:
+def _fetch_plain(op_type: str, name: str, slot: int, values: list[Any]) -> Any:
     return as_argument(op_type, name, values[slot])
 
 
@@ -184,8 +185,10 @@ class _Planner:
                 operands.append((name, functools.partial(_fetch_all, slots)))
             elif (constant := self.slots[slots[0]]) is not None:
                 bound[name] = as_argument(op.type, name, constant)
+            elif is_plain(op.type, name):
+                operands.append((name, functools.partial(_fetch_plain, op.type, name, slots[0])))
             else:
-                operands.append((name, functools.partial(_fetch, op.type, name, slots[0])))
+                operands.append((name, itemgetter(slots[0])))
         blocks = [self.block(inner, scope) for inner in op.blocks]
         results = [self.variable(named.name, named.type) for named in op.outputs]
         names = op.attributes["name"].immediateValue.tensor.strings.values

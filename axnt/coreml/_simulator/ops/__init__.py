@@ -46,9 +46,13 @@ def parameters(op_type: str) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(OPS[op_type]).parameters
 
 
+def is_plain(op_type: str, name: str) -> bool:
+    """Whether the op's parameter `name` takes Python values, and not an array."""
+    return parameters(op_type)[name].kind is inspect.Parameter.KEYWORD_ONLY
+
+
 def as_argument(op_type: str, name: str, array: ndarray) -> Any:
-    """`array`, in the form that the op's parameter `name` takes."""
-    if parameters(op_type)[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+    if not is_plain(op_type, name):
         return array
     value = array.tolist()
     return tuple(value) if isinstance(value, list) else value
