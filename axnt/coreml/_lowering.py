@@ -24,7 +24,7 @@ from axnt._export.signature import Tensor
 from axnt.coreml._integers import in_int32
 from axnt.coreml._layout import Layout, image_axes, stored_dtype, stored_shape
 from axnt.coreml._ranks import within_rank
-from axnt.coreml._states import with_state
+from axnt.coreml._states import from_number, with_state
 
 
 class Lowered(NamedTuple):
@@ -72,8 +72,7 @@ def _only_prepends(x: Node) -> bool:
 def _input(x: Node, tensor: Tensor, like: Node, layout: Layout) -> Node:
     if tensor.name in layout.images:
         x = transpose(x, inverse(image_axes(tensor)[1]))
-    x = reshape(x, like.shape)
-    return x > 0 if like.dtype.kind == "b" else cast(x, like.dtype)
+    return from_number(reshape(x, like.shape), like.dtype)
 
 
 def lower(program: Program, name: str, layout: Layout) -> Lowered:

@@ -1,7 +1,8 @@
 """Wraps a graph in the decoding and encoding of its state."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +24,27 @@ from axnt._export.program import Stored
 from axnt.coreml._encodings import ENCODINGS, encode
 from axnt.coreml._layout import Layout, Leaf, stored_dtype
 
-Parts = list[Node]
+
+class _Held(NamedTuple):
+    """A leaf, and what one function does with it."""
+
+    leaf: Leaf
+    parameter: Node
+    result: Node
+    default: np.ndarray
+    writers: tuple[str, ...]
 
 
-def _decode(encoding: str, parts: Parts, dtype: np.dtype) -> Node:
-    return parts[0] > 0 if dtype == BOOL else cast(ENCODINGS[encoding].decode(parts), dtype)
+class _Encoded(NamedTuple):
+    encoding: str
+    parts: list[Node]
+
+    def decoded(self, dtype: np.dtype) -> Node:
+        return from_number(ENCODINGS[self.encoding].decode(self.parts), dtype)
+
+
+def from_number(x: Node, dtype: np.dtype) -> Node:
+    return x > 0 if dtype == BOOL else cast(x, dtype)
 
 
 def _moved_operands(node: Node) -> Sequence[int]:
@@ -41,65 +58,71 @@ def _moved_operands(node: Node) -> Sequence[int]:
     return (1, 2) if node.op == "select" else ()
 
 
-class _Function:
-    def __init__(self, name: str, graph: Graph, tensors: Mapping[str, Node]) -> None:
-        self.name, self.graph, self.tensors = name, graph, tensors
-        # The nodes of `graph` that are at hand in encoded form, and the encoding of each.
-        self.encoded: dict[Node, tuple[str, Parts]] = {}
-        self.updates: set[Node] = set()
+class _Coder:
+    def __init__(self, tensors: Mapping[str, Node]) -> None:
+        self.tensors = tensors
+        self.encoded: dict[Node, _Encoded] = {}  # The nodes that are at hand in encoded form.
+        self.destinations: dict[Node, str] = {}  # The encoding of the leaf that a node ends up in.
 
     def started(self, leaf: Leaf) -> Node:
         flags = self.tensors[str(leaf.flag)]
         return reshape(cut(flags, 0, leaf.flag_offset, leaf.flag_offset + 1), ()) > 0
 
-    def default(self, each: Stored, dtype: np.dtype) -> Node:
-        return constant(each.defaults.get(self.name, each.leaf.default_array()), dtype)
-
-    def load_large(self, i: int, leaf: Leaf, each: Stored) -> Node:
-        x, result = self.graph.parameters[i], self.graph.results[i]
+    def load_large(self, held: _Held) -> Node:
+        leaf, x = held.leaf, held.parameter
         parts = [reshape(self.tensors[name], x.shape) for name in leaf.tensors]
         if leaf.flag:
-            defaults = encode(leaf.encoding, self.default(each, x.dtype))
+            defaults = encode(leaf.encoding, constant(held.default, x.dtype))
             parts = [select(self.started(leaf), *pair) for pair in zip(parts, defaults)]
-        self.encoded[x] = leaf.encoding, parts
-        self.updates.update(walk([result], lambda node: not _moved_operands(node)))
-        return _decode(leaf.encoding, parts, x.dtype)
+        self.encoded[x] = _Encoded(leaf.encoding, parts)
+        on_the_way = walk([held.result], lambda node: not _moved_operands(node))
+        self.destinations.update(dict.fromkeys(on_the_way, leaf.encoding))
+        return self.encoded[x].decoded(x.dtype)
 
-    def load_shared(self, group: Sequence[tuple[int, Leaf, Stored]]) -> list[Node]:
-        _, first, _ = group[0]
-        xs = [self.graph.parameters[i] for i, _, _ in group]
+    def load_shared(self, group: Sequence[_Held]) -> list[Node]:
+        first, xs = group[0].leaf, [held.parameter for held in group]
         width, shared = sum(x.size for x in xs), self.tensors[first.tensors[0]]
         parts = [cut(shared, 0, start, start + width) for start in first.offsets or ()]
         flat = ENCODINGS[first.encoding].decode(parts)
-        if flagged := [leaf for _, leaf, _ in group if leaf.flag]:
-            defaults = [
-                each.defaults.get(self.name, each.leaf.default_array()) for *_, each in group
-            ]
-            joined = np.concatenate([x.ravel().astype(stored_dtype(x.dtype)) for x in defaults])
-            flat = select(self.started(flagged[0]), flat, constant(joined, flat.dtype))
-        ends = np.cumsum([x.size for x in xs]).tolist()
+        if flagged := [held.leaf for held in group if held.leaf.flag]:
+            defaults = [x.default.ravel().astype(stored_dtype(x.default.dtype)) for x in group]
+            start = constant(np.concatenate(defaults), flat.dtype)
+            flat = select(self.started(flagged[0]), flat, start)
+        ends = itertools.accumulate(x.size for x in xs)
         pieces = [reshape(cut(flat, 0, end - x.size, end), x.shape) for x, end in zip(xs, ends)]
-        return [
-            piece > 0 if x.dtype == BOOL else cast(piece, x.dtype) for x, piece in zip(xs, pieces)
-        ]
+        return [from_number(piece, x.dtype) for x, piece in zip(xs, pieces)]
 
     def keep_encoded(self, node: Node, inputs: list[Node]) -> Node | None:
         """Writes rows into a cache, and takes rows from it, without coding the rest of it."""
-        moved = _moved_operands(node)
-        found = [self.encoded[node.inputs[i]] for i in moved if node.inputs[i] in self.encoded]
-        is_worthwhile = node in self.updates or (len(moved) == 1 and node.size <= inputs[0].size)
-        if not found or not is_worthwhile or len({encoding for encoding, _ in found}) > 1:
+        moved = {i: self.encoded.get(node.inputs[i]) for i in _moved_operands(node)}
+        encodings = {x.encoding for x in moved.values() if x}
+        if len(encodings) != 1 or node.dtype == FLOAT16:
             return None
-        encoding, parts = found[0]
-        if node.dtype == FLOAT16:
+        (encoding,) = encodings
+        only_takes = len(moved) == 1 and node.size <= inputs[0].size
+        if not (only_takes or self.destinations.get(node) == encoding):
             return None
-        operands = [[x] * len(parts) for x in inputs]
-        for i in moved:
-            known = self.encoded.get(node.inputs[i])
-            operands[i] = known[1] if known else encode(encoding, inputs[i])
+        operands = [[x] * len(ENCODINGS[encoding].parts) for x in inputs]
+        for i, x in moved.items():
+            operands[i] = x.parts if x else encode(encoding, inputs[i])
         parts = [broadcast(rebuild(node, each), node.shape) for each in zip(*operands)]
-        self.encoded[node] = encoding, parts
-        return _decode(encoding, parts, node.dtype)
+        self.encoded[node] = _Encoded(encoding, parts)
+        return self.encoded[node].decoded(node.dtype)
+
+    def store_large(self, held: _Held, new: Node) -> dict[str, Node]:
+        leaf, known = held.leaf, self.encoded.get(held.result)
+        parts = (
+            known.parts if known and known.encoding == leaf.encoding else encode(leaf.encoding, new)
+        )
+        return {name: reshape(x, self.tensors[name].shape) for name, x in zip(leaf.tensors, parts)}
+
+
+def _store_shared(first: Leaf, new: Sequence[Node]) -> dict[int, Node]:
+    """The parts of a group of leaves, by where each begins in the shared tensor."""
+    flat = [reshape(x, [x.size]) for x in new]
+    if len(first.tensors) == 1:  # float16 and 8-bit integers lie together.
+        flat = [cast(x, FLOAT16) for x in flat]
+    return dict(zip(first.offsets or (), encode(first.encoding, concat(flat, 0))))
 
 
 def with_state(
@@ -111,36 +134,34 @@ def with_state(
     inputs: Sequence[Node],
 ) -> tuple[dict[str, Node], list[Node]]:
     """The new value of each state tensor that the function writes, and its outputs."""
-    function = _Function(name, graph, tensors)
-    groups: dict[Any, list[tuple[int, Leaf, Stored]]] = {}
-    arguments: dict[int, Node] = {}
-    for i, (leaf, each) in enumerate(zip(layout.leaves, state)):
-        if leaf.offsets is None:
-            arguments[i] = function.load_large(i, leaf, each)
-        else:
-            groups.setdefault((leaf.encoding, each.writers), []).append((i, leaf, each))
+    leaves = [
+        _Held(leaf, x, result, each.defaults.get(name, leaf.default_array()), each.writers)
+        for leaf, each, x, result in zip(layout.leaves, state, graph.parameters, graph.results)
+    ]
+    large = [held for held in leaves if held.leaf.offsets is None]
+    groups: dict[Any, list[_Held]] = {}
+    for held in leaves:
+        if held.leaf.offsets is not None:
+            groups.setdefault((held.leaf.encoding, held.writers), []).append(held)
+
+    coder = _Coder(tensors)
+    loaded = {held.parameter: coder.load_large(held) for held in large}
     for group in groups.values():
-        arguments.update(zip([i for i, _, _ in group], function.load_shared(group)))
-    results = inline(
-        graph, [*(x for _, x in sorted(arguments.items())), *inputs], function.keep_encoded
-    )
+        loaded.update(zip((held.parameter for held in group), coder.load_shared(group)))
+    results = inline(graph, [*(loaded[x.parameter] for x in leaves), *inputs], coder.keep_encoded)
+    new = dict(zip(graph.results, results))
 
     written: dict[str, Node] = {}
-    pieces: dict[int, Node] = {}  # What is written to the shared tensor, by where it begins.
-    for i, (leaf, each) in enumerate(zip(layout.leaves, state)):
-        if name in each.writers and leaf.flag:
-            pieces[leaf.flag_offset] = full([1], 1, FLOAT16)
-        if name in each.writers and leaf.offsets is None:
-            encoding, parts = function.encoded.get(graph.results[i], ("", []))
-            parts = parts if encoding == leaf.encoding else encode(leaf.encoding, results[i])
-            written |= {n: reshape(x, tensors[n].shape) for n, x in zip(leaf.tensors, parts)}
-    for (encoding, writers), group in groups.items():
+    for held in large:
+        if name in held.writers:
+            written |= coder.store_large(held, new[held.result])
+    flags = {x.leaf.flag_offset for x in leaves if x.leaf.flag and name in x.writers}
+    pieces = dict.fromkeys(flags, full([1], 1, FLOAT16))
+    for (_, writers), group in groups.items():
         if name in writers:
-            flat = [reshape(results[i], [leaf.size]) for i, leaf, _ in group]
-            if len(ENCODINGS[encoding].parts) == 1:
-                flat = [cast(x, FLOAT16) for x in flat]
-            pieces.update(zip(group[0][1].offsets or (), encode(encoding, concat(flat, 0))))
-    for shared in layout.shared if pieces else ():
+            pieces |= _store_shared(group[0].leaf, [new[held.result] for held in group])
+    if pieces:
+        (shared,) = layout.shared
         written[shared] = _overwritten(tensors[shared], pieces, _used_length(layout))
     return written, results[len(state) :]
 

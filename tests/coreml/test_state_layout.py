@@ -166,3 +166,13 @@ def test_a_bad_state_is_refused_and_changes_nothing(path):
         with pytest.raises(error, match=message):
             model.state = state
     assert_close(model.state, State(held=x, n=3))
+
+
+def test_bytes_that_move_into_a_wider_leaf_do_not_narrow_it(path):
+    def step(state, x):
+        small, _ = state
+        return (small + 1, jnp.concatenate([small[1:].astype(int), x[None]])), ()
+
+    start = np.zeros(2000, np.int8), np.zeros(2000, np.int32)
+    coreml.export(step, 0, path=path, state=start, verify=False)
+    assert coreml.verify(step, path, [70_001, -4097], state=start)

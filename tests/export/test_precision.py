@@ -144,3 +144,11 @@ def test_a_slow_turn_is_kept_wide_and_a_plain_recurrent_layer_is_not(path):
     start = {"direction": W[0], "hidden": silence}
     report = coreml.export(step, x, path=path, state=start, precision="float16")
     assert report.states == {"direction": 48, "hidden": 16}
+
+
+def test_a_stored_time_keeps_its_precision(path):
+    coreml.export(
+        lambda last, now: (now, now - last), 1.0, path=path, state=0.0, precision="float16"
+    )
+    model = coreml.load(path)
+    assert [model.predict({"now": t})["output"] for t in (1e5, 1e5 + 0.5)] == [1e5, 0.5]

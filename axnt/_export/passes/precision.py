@@ -59,6 +59,14 @@ def _is_delicate_source(node: Node, magnitude: Magnitude) -> bool:
 
 
 class _Planner:
+    """Decides which nodes stay float32, and then rewrites the graphs so.
+
+    Attributes:
+        outcomes: The plans for the results of each loop and branch.
+        forced: The nodes that an accumulating value passes through.
+        wanted: The nodes that lead up to a wide or sensitive operation.
+    """
+
     def __init__(self, graphs: Sequence[Graph]) -> None:
         nodes = [node for graph in graphs for node in all_nodes(graph)]
         self.uses = users(nodes)
@@ -220,8 +228,11 @@ def narrow(graphs: Sequence[Graph], defaults: Sequence[Sequence[np.ndarray]]) ->
     A leaf that becomes float16 is so in the parameters and results. Inputs and outputs stay.
     """
     planner, count = _Planner(graphs), len(defaults)
+    # Narrowing one number saves nothing, and it may well be a time or a level.
     starts = [
-        _held([_Plan(magnitudes.of_array(x)) for x in each if x.dtype == FLOAT32], False)
+        _held(
+            [_Plan(magnitudes.of_array(x)) for x in each if x.dtype == FLOAT32], each[0].size == 1
+        )
         for each in defaults
     ]
     inputs = [[_Plan(is_wide=_is_float32(x)) for x in graph.parameters[count:]] for graph in graphs]
