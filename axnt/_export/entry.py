@@ -143,7 +143,14 @@ class EntryPoint:
         if not self.is_boundary and given is not None and not self._hides_boundary(given):
             return jax.tree.map(_as_jax_has_it, given)
         self.is_boundary = True
-        slots, store = declared_slots(self._step, self.input_types, {}), Store(unpack(given), None)
+        try:
+            slots = declared_slots(self._step, self.input_types, {})
+        except TypeError as error:  # A wrapper works on the state, so it counts as a pure step.
+            if given is None:
+                error.add_note("To export a step that handles its own state, give `state=`.")
+                raise
+            return jax.tree.map(_as_jax_has_it, given)
+        store = Store(unpack(given), None)
         return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in slots])
 
     def _hides_boundary(self, given: Any) -> bool:

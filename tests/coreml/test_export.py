@@ -1,6 +1,7 @@
 """Exports, run by `coreml.load`: by Core ML on a Mac, and simulated elsewhere."""
 
 import collections
+import functools
 import sys
 
 import equinox as eqx
@@ -238,12 +239,18 @@ def test_starting_from_a_given_state(path, form):
     assert coreml.verify(donating, path, [x], state=state)
 
 
-def test_a_step_that_packs_its_state(path):
-    def packing(state, x):
+@pytest.mark.parametrize("wraps", [functools.wraps(step), lambda fn: fn])
+def test_a_wrapper_that_changes_and_packs_the_state(path, wraps):
+    @wraps
+    def halving(state, x):
         state, y = step(state, x)
-        return pack(state), y
+        return pack(jax.tree.map(lambda leaf: leaf / 2, state)), y
 
-    assert coreml.export(packing, x, path=path).verification
+    with pytest.raises(TypeError, match="give `state=`"):
+        coreml.export(halving, x, path=path)
+    coreml.export(halving, x, path=path, state=init(step, x))
+    model = coreml.load(path)
+    assert_close([model.predict({"x": x})["output"] for _ in range(2)], [1 + x, (1 + x) / 2 + x])
 
 
 def test_pytrees_and_values_as_state(path):
