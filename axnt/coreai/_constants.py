@@ -7,61 +7,61 @@ import numpy as np
 
 from axnt._export.graph.node import Node
 from axnt._export.graph.numerics import repeated
+from axnt._export.graph.program import value_of
 from axnt._export.passes.constants import name_of
-from axnt._export.weights import Weights
+from axnt._export.weights import fingerprint
 from axnt._names import tensor_names
 from axnt.coreai import _mlir
 
 _LARGEST_INLINE = 16
 
 
+def _fits(values: np.ndarray, dtype: Any) -> bool:
+    limits = jnp.iinfo(dtype)
+    return limits.min <= values.min() and values.max() <= limits.max
+
+
 class Constants:
-    """Each method adds operations to the block that is being built."""
-
     def __init__(self) -> None:
-        self._weights = Weights()
-        self._data: dict[Any, Any] = {}
+        self._by_node: dict[Node, list[Any]] = {}
+        self._by_content: dict[str, Any] = {}
 
-    def array(
-        self, array: np.ndarray, source: Node | None = None, dtype: Any = None
-    ) -> _mlir.Value:
-        """`dtype` is one of four bits that the values fit in."""
-        if array.size <= _LARGEST_INLINE and dtype is None:
-            return _mlir.constant(_mlir.inline_data(array))
-        array, identity = self._weights.shared(array)
-        if (key := (identity, dtype)) not in self._data:
-            (name,) = tensor_names([(source and name_of(source)) or ["constant"]])
-            self._data[key] = _mlir.named_data(array.astype(dtype or array.dtype, copy=False), name)
-        return _mlir.constant(self._data[key])
-
-    def node(self, node: Node) -> _mlir.Value:
-        return self.array(self._weights.value(node), node)
-
-    def filled(self, shape: Any, value: Any, dtype: Any) -> _mlir.Value:
-        return _mlir.constant(_mlir.filled_data(shape, np.array(value, dtype)))
-
-    def dequantised(self, node: Node) -> _mlir.Value:
-        """Core AI computes `scales * (codes - zero_points) + shifts`."""
-        codes, scales, offsets = map(self._weights.value, node.inputs)
-        blocks = tuple(map(int, np.lcm(scales.shape, offsets.shape)))
-
-        small = jnp.int4 if codes.dtype.kind == "i" else jnp.uint4
-        limits, is_whole = jnp.iinfo(small), (offsets == np.rint(offsets)).all()
-        fits = limits.min <= codes.min() and codes.max() <= limits.max
-        dtype = small if fits else codes.dtype
-        limits = jnp.iinfo(dtype)
-        zero_points, shifts = self.filled(blocks, 0, dtype), self.filled(blocks, 0, node.dtype)
-        if (
-            offsets.any()
-            and is_whole
-            and limits.min <= offsets.min() <= offsets.max() <= limits.max
-        ):
-            zero_points = self.array(repeated(offsets, blocks).astype(codes.dtype), dtype=dtype)
-        elif offsets.any():
-            shifts = self.array(-repeated(offsets, blocks) * repeated(scales, blocks))
-        operands = (
-            self.array(codes, node.inputs[0], dtype),
-            self.array(repeated(scales, blocks), node.inputs[1]),
-        )
+    def emit(self, node: Node) -> _mlir.Value:
+        """Adds a "constant", "stored" or "dequantise" node to the block that is being built."""
+        is_compressed = node.op == "dequantise"
+        if node not in self._by_node:
+            parts = self._compressed(node) if is_compressed else [self._data(value_of(node), node)]
+            self._by_node[node] = parts
+        values = list(map(_mlir.constant, self._by_node[node]))
+        if not is_compressed:
+            return values[0]
         kind = _mlir.tensor_type(node.shape, node.dtype)
-        return _mlir.operation("blockwise_shift_scale", [*operands, zero_points, shifts], kind)
+        return _mlir.operation("blockwise_shift_scale", values, kind)
+
+    def _data(self, array: np.ndarray, source: Node) -> Any:
+        if array.size <= _LARGEST_INLINE and array.dtype not in _mlir.NIBBLES:
+            return _mlir.inline_data(array)
+        array = np.ascontiguousarray(array)
+        if (identity := fingerprint(array)) not in self._by_content:
+            (name,) = tensor_names([name_of(source) or ["constant"]])
+            self._by_content[identity] = _mlir.named_data(array, name)
+        return self._by_content[identity]
+
+    def _compressed(self, node: Node) -> list[Any]:
+        """The operands of Core AI's `(codes - zero_points) * scales + shifts`, in its order."""
+        codes, scales, offsets = map(value_of, node.inputs)
+        blocks = np.lcm(scales.shape, offsets.shape).tolist()
+        nibble = jnp.int4 if codes.dtype.kind == "i" else jnp.uint4
+        dtype = nibble if _fits(codes, nibble) else codes.dtype
+        scales = repeated(scales, blocks)
+        zero_points, shifts = (
+            _mlir.filled_data(blocks, np.zeros((), x)) for x in (dtype, node.dtype)
+        )
+        if offsets.any():
+            offsets = repeated(offsets, blocks)
+            if _fits(offsets, dtype) and (offsets == np.rint(offsets)).all():
+                zero_points = self._data(offsets.astype(dtype), node.inputs[2])
+            else:
+                shifts = self._data(-offsets * scales, node.inputs[2])
+        data = self._data(codes.astype(dtype, copy=False), node.inputs[0])
+        return [data, self._data(scales, node.inputs[1]), zero_points, shifts]

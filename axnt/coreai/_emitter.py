@@ -32,6 +32,7 @@ from axnt.coreai._mlir import Value
 from axnt.coreai._operations import Call, call
 from axnt.coreai._sizes import check_never_empty, computed, sizes_of
 
+_CONSTANTS = ("constant", "stored", "dequantise")
 # What Apple's compiler expects the inputs of each composite to be called.
 _NORM_INPUTS = {"layer_norm": ("input", "gamma", "beta"), "rms_norm": ("input", "scale")}
 
@@ -70,6 +71,7 @@ class Emitter:
         self._values: collections.ChainMap[Node, Any] = collections.ChainMap()
 
     def function(self, name: str, lowered: Lowered) -> Cost:
+        """Gives what one call costs. A symbolic size counts as 1."""
         graph, buffers = lowered
         signature = self._layout.functions[name]
         names = [*buffers, *(x.name for x in signature.inputs)]
@@ -91,8 +93,8 @@ class Emitter:
     def _block(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         self._values = self._values.new_child(dict(zip(graph.parameters, arguments, strict=True)))
         # In order, so that the recursion of `_value` stays shallow.
-        for node in walk(graph.results, lambda x: x.fixed):
-            if not node.fixed:
+        for node in walk(graph.results, lambda x: x.op in _CONSTANTS):
+            if node.op not in _CONSTANTS:
                 self._value(node)
         results = [self._value(x) for x in graph.results]
         self._values = self._values.parents
@@ -105,14 +107,12 @@ class Emitter:
         return self._values[node]
 
     def _emit(self, node: Node) -> Any:
-        if node.op in ("constant", "stored"):
-            return self._constants.node(node)
-        if node.op == "dequantise":
-            return self._constants.dequantised(node)
+        if node.op in _CONSTANTS:
+            return self._constants.emit(node)
         if node.op == "broadcast" and not is_symbolic(node.shape):
             (x,) = node.inputs
             if x.op == "constant" and x.ndim == 0:
-                return self._constants.filled(node.shape, x.attrs["value"], x.dtype)
+                return _mlir.constant(_mlir.filled_data(node.shape, x.attrs["value"]))
         if node.op == "dimension":
             return self._value(computed(node.attrs["size"], self._sizes))
         if node.op == "result":
@@ -123,15 +123,13 @@ class Emitter:
             return self._norm(node)
         return self._call(call(node), node)
 
+    def _operand(self, x: Any, node: Node) -> Value:
+        if isinstance(x, Call):
+            return self._call(x, node)
+        return self._value(x if isinstance(x, Node) else constant(x))
+
     def _call(self, operation: Call, node: Node) -> Value:
-        operands = [
-            self._value(x)
-            if isinstance(x, Node)
-            else self._call(x, node)
-            if isinstance(x, Call)
-            else self._constants.array(np.asarray(x))
-            for x in operation.operands
-        ]
+        operands = [self._operand(x, node) for x in operation.operands]
         shape, dtype = operation.shape or node.shape, np.dtype(operation.dtype or node.dtype)
         self._results.append((shape, dtype))
         try:

@@ -30,6 +30,7 @@ from coreai._compiler.type_mapping import _NUMPY_TO_MLIR_DTYPE
 from coreai.runtime import AIModelAssetMetadata
 
 PROGRAM_FILE, _HASH_FILE = "main.mlirb", "main.hash"
+NIBBLES = (jnp.int4, jnp.uint4)
 _ALIGNMENT = 16  # What coreai-core gives its own constants.
 
 Value = Any
@@ -98,9 +99,9 @@ def filled_data(shape: Sequence[int], value: np.ndarray) -> Any:
 
 
 def named_data(array: np.ndarray, name: str) -> Any:
-    """Refers to the array's own memory where it can, so that a weight is not copied."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if array.dtype in (jnp.int4, jnp.uint4):
+    """Refers to a contiguous array's own memory where it can, so that a weight is not copied."""
+    data = array.reshape(-1).view(np.uint8)
+    if array.dtype in NIBBLES:
         nibbles = np.pad(data & 15, (0, data.size % 2))
         data = nibbles[::2] | (nibbles[1::2] << 4)
     if data.ctypes.data % _ALIGNMENT:
