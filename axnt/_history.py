@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import tree_leaves
 
 from axnt._python.discovery import NeedsArguments
 from axnt._state.slots import Slot, shared
-from axnt._state.state import State
+from axnt._state.state import Path, State
 from axnt._tracing.probing import is_probe
 
 
@@ -19,45 +20,37 @@ class ExportedAs(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, position: int, arguments: Any) -> "ExportedAs":
-        shapes = (getattr(x, "shape", ()) for x in jax.tree.leaves(arguments))
+        shapes = (getattr(x, "shape", ()) for x in tree_leaves(arguments))
         is_symbolic = any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
         return cls(jax.tree.structure(given), position == 0 and is_symbolic)
 
 
-class _Restored(NamedTuple):
-    slots: list[Slot]
-    depth: int  # How many branches, at the start of each path, belong to the caller.
-
-    def by_path(self) -> dict[Any, Slot]:
-        return {slot.path[self.depth :]: slot for slot in self.slots}
+def _by_path(slots: Sequence[Slot] | None) -> dict[Path, Slot]:
+    return {slot.path: slot for slot in slots or ()}
 
 
 class History:
     def __init__(self) -> None:
-        self.first: _Restored | None = None
-        self.latest: _Restored | None = None  # Once a call has disagreed, this stays that one.
+        self.first: list[Slot] | None = None
+        self.latest: list[Slot] | None = None  # Once a call has disagreed, this stays that one.
         self.disagree = False
         self.exports: set[ExportedAs] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return History, ()
-
-    def note(self, slots: list[Slot], depth: int) -> None:
-        if self.disagree or (self.latest is not None and self.latest.slots == slots):
+    def note(self, slots: list[Slot]) -> None:
+        if self.disagree or self.latest == slots:
             return
-        self.latest = _Restored(slots, depth)
-        self.first = self.first or self.latest
-        first, latest = self.first.by_path(), self.latest.by_path()
-        self.disagree = first.keys() != latest.keys() or not all(
-            slot.is_like(first[path]) for path, slot in latest.items()
-        )
+        if self.first is None:
+            self.first = self.latest = slots
+            return
+        first, self.latest = _by_path(self.first), slots
+        is_alike = (slot.path in first and slot.is_like(first[slot.path]) for slot in slots)
+        self.disagree = len(slots) != len(first) or not all(is_alike)
 
     def note_export(self, given: Any, returned: State, position: int, arguments: Any) -> None:
         if not is_probe(returned) and len(self.exports) < 2:
             exported = ExportedAs.of(given, position, arguments)
             # A first call from None is no export. If it were, binding by name would fail loudly.
-            is_complete = exported.structure.num_leaves == len(jax.tree.leaves(returned))
-            if is_complete or exported.by_position:
+            if exported.by_position or exported.structure.num_leaves == len(tree_leaves(returned)):
                 self.exports.add(exported)
 
     def has_calls(self) -> bool:
@@ -65,17 +58,13 @@ class History:
 
     def is_within(self, slots: Sequence[Slot]) -> bool:
         """Whether no call has shown a key that is not among these."""
-        paths = {slot.path for slot in slots}
-        return all(call.by_path().keys() <= paths for call in (self.first, self.latest) if call)
+        return _by_path(self.first).keys() | _by_path(self.latest).keys() <= _by_path(slots).keys()
 
     def agreed_slots(self) -> list[Slot]:
-        if self.disagree or self.first is None or self.latest is None:
+        if self.disagree:
             raise NeedsArguments("calls with different arguments have had different states")
-        first = self.first.by_path()
-        return [
-            shared(first[path].below(self.first.depth), slot.below(self.latest.depth))
-            for path, slot in self.latest.by_path().items()
-        ]
+        first = _by_path(self.first)
+        return [shared(first[path], slot) for path, slot in _by_path(self.latest).items()]
 
     def agreed_export(self) -> ExportedAs:
         if len(self.exports) > 1:

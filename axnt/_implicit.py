@@ -124,7 +124,7 @@ class Boundary(Accessors, Generic[P, R]):
         except Exception as error:
             _other_quax.add_note(error, (given, args, kwargs))
             raise
-        self._history.note(slots, 0)
+        self._history.note(slots)
         if not jax_internals.is_eager(jax_internals.current_trace()):
             self._history.note_export(given, state, self.position, (args, kwargs))
         return state, result

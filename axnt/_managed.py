@@ -77,20 +77,20 @@ class Child:
                 return args, others | dict(zip([place], state))
             return (*args[:place], *state, *args[place + 1 :]), kwargs
 
+        inner = None
         if self.init is not None:
-            keys, inner = self.init.get(*with_state()), None
+            keys = self.init.get(*with_state())
+        elif is_jitted(self.fn):
+            keys = wrapped_children.keys_of_jitted(self.fn, *with_state(PROBE))
         else:
-            keys, inner = wrapped_children.keys_of(
-                (site, branch), lambda: probe(self.fn, *with_state(PROBE))
-            )
+            find = functools.partial(probe, self.fn, *with_state(PROBE))
+            keys, inner = wrapped_children.keys_of((site, branch), find)
         slots = [slot.under(branch, self.per_iteration) for slot in keys.streams]
         route = route_for_child(self.per_iteration)
         state = keys.outline.unflatten(map(Slot.unflatten, slots, route.read(slots, site)))
         if self.donates:  # The buffers belong to the parent's caller.
             state = jax.tree.map(jnp.copy, state)
-        with wrapped_children.replaying(inner):
-            state_args, state_kwargs = with_state(state)
-            outcome = self.fn(*state_args, **state_kwargs)
+        outcome = wrapped_children.call_with(inner, True, self.fn, *with_state(state))
         values = self._new_values(keys, outcome, site)
         route.commit([(slot, site, slot.flatten(x, site)) for slot, x in zip(slots, values)])
         return outcome[1]
@@ -133,8 +133,7 @@ def _wrap(child: Child) -> Callable[..., Any]:
         if has_values or not child.is_bare:
             return child.run_on_state(place, branch, args, kwargs, site)
         _, args = fn.split(args, kwargs)
-        options = {"per_iteration": child.per_iteration, "report": fn._history.note}
-        return call_as_child(fn.fn, args, kwargs, site, branch=branch, **options)
+        return call_as_child(fn.fn, args, kwargs, site, branch, per_iteration=child.per_iteration)
 
     delegating._axnt_child = child  # type: ignore[attr-defined]
     return delegating

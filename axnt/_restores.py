@@ -19,6 +19,7 @@ from axnt._state.slots import Leaves, Slot
 from axnt._tracing import jax_internals, stale_traces
 from axnt._tracing.jax_internals import current_trace
 from axnt._tracing.routes import route_from
+from axnt._tracing.scopes import Update
 from axnt.quax import _other_quax
 
 jax_internals.hide_from_tracebacks(__file__)
@@ -68,8 +69,9 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
     return inner
 
 
-def _written(slot: Slot, old: Leaves, value: Any, site: Site) -> Leaves | None:
-    """The leaves to save, or None if the block left them as they were."""
+def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
+    if type(value) is jax_internals.ArrayImpl and slot.fits(value):  # As in most eager steps.
+        return slot, site, None if value is old[0] else [value]
     if value is MISSING:
         raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
     leaves, written = slot.flatten(value, site), None
@@ -83,7 +85,7 @@ def _written(slot: Slot, old: Leaves, value: Any, site: Site) -> Leaves | None:
                 f"at {site}. Return the new value from the transformed function "
                 "and assign it in the block, or make that function the block."
             )
-    return written
+    return slot, site, written
 
 
 class Block:
@@ -112,7 +114,7 @@ class Block:
         return variables
 
     def slots(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
-        slots = self._fixed_slots.get(x64 := jax_internals.settings.jax_enable_x64)
+        slots = self._fixed_slots.get(x64 := jax.enable_x64.value)
         if slots is None:
             slots = [each.get(args, kwargs) for each in self.declared.values()]
             if not self.has_initialisers:
@@ -128,15 +130,16 @@ def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Cal
         slots, site = block.slots(args, kwargs), call_site(sys._getframe(1), block.callee)
         route = route_from(current_trace())
         before = route.read(slots, site)
+        values = [*map(Slot.unflatten, slots, before)]
         call = Call(sys._getframe(), current_trace())
         call.code = block.code
         if block.defines_functions:
             call.code = block.inner.__code__ = tagged(block.code, call)
-        call.bind(block.variables, list(map(Slot.unflatten, slots, before)))
+        call.bind(block.variables, values)
         try:
             result = fn(*args, **kwargs)
         except Exception as error:
-            _other_quax.add_note(error, list(map(Slot.unflatten, slots, before)))
+            _other_quax.add_note(error, values)
             raise
         finally:
             after = call.release()
@@ -144,8 +147,10 @@ def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Cal
                 block.inner.__code__ = block.code
             if stale_traces.pending.any:
                 stale_traces.evict()
-        keys = zip(slots, before, after)
-        route.commit([(slot, site, _written(slot, old, new, site)) for slot, old, new in keys])
+        updates = []
+        for i, slot in enumerate(slots):
+            updates.append(_update(slot, before[i], after[i], site))
+        route.commit(updates)
         return result
 
     restoring._axnt_block = block  # type: ignore[attr-defined]

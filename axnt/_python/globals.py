@@ -24,7 +24,7 @@ jax_internals.hide_from_tracebacks(__file__)
 
 MISSING: Any = object()
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _frame = sys._getframe
 
 
@@ -84,24 +84,24 @@ class Call:
 
     def bind(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
         with _lock:
-            for variable in variables:
-                if not variable.users and variable.outside is None:
+            for i, variable in enumerate(variables):
+                is_first = not variable.users and variable.outside is None
+                if is_first and variable.name in variable.namespace:
                     _set_aside(variable)
                 variable.users += 1
-        for variable, value in zip(variables, values):
-            binding = self.bindings[variable] = Binding(variable.name)
-            binding.call, binding.variable = self, variable
-            variable.namespace[binding] = value
+                binding = self.bindings[variable] = Binding(variable.name)
+                binding.call, binding.variable = self, variable
+                variable.namespace[binding] = values[i]
         _running.call = self
 
     def release(self) -> list[Any]:
         """Gives the final value of each key, or MISSING if the block deleted it."""
-        _running.call = self.caller
+        _running.call, values = self.caller, []
         self.frame = self.trace = self.code = None
         self.lent.clear()
-        values = [v.namespace.pop(binding, MISSING) for v, binding in self.bindings.items()]
         with _lock:
             for variable, binding in self.bindings.items():
+                values.append(variable.namespace.pop(binding, MISSING))
                 binding.call = _NO_CALL  # Ends a cycle.
                 variable.users -= 1
                 if variable.outside is not None and not variable.users:
@@ -124,11 +124,10 @@ _NO_CALL = Call(None, None)
 
 
 def _set_aside(variable: Variable) -> None:
-    if variable.name in variable.namespace:
-        outside = Binding(variable.name)
-        outside.call, outside.variable = _NO_CALL, variable
-        value, variable.outside = variable.namespace.pop(variable.name), outside
-        variable.namespace[outside] = value
+    outside = Binding(variable.name)
+    outside.call, outside.variable = _NO_CALL, variable
+    value, variable.outside = variable.namespace.pop(variable.name), outside
+    variable.namespace[outside] = value
 
 
 def _put_back(variable: Variable) -> None:

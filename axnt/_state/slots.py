@@ -20,7 +20,6 @@ jax_internals.hide_from_tracebacks(__file__)
 Source = Callable[[], Sequence[Any]]
 Leaves = list[Any]
 
-_PLACES_KEPT = 1024
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
@@ -103,7 +102,6 @@ class Slot:
     unfolded: int = 0  # How many branches, at the start of the path, PRNG keys have yet to take in.
     repeatable: bool = False  # Whether the single restore leaves it out.
     per_iteration: bool = False  # Whether the nearest loop has yet to stack it.
-    _placed: dict[Any, "Slot"] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def declare(cls, path: Path, template: Any, source: Source, start: int = 0) -> "Slot":
@@ -125,22 +123,20 @@ class Slot:
         """This slot as the parent of those branches sees it."""
         if not branches:
             return self
-        # Building a slot takes 2 µs, which is a fifth of what a key adds to a trace.
-        placed = self._placed.get((branches, per_iteration))
-        if placed is None:
-            if len(self._placed) >= _PLACES_KEPT:
-                self._placed.clear()
-            placed = self._placed[branches, per_iteration] = self._at(branches + self.path)
-            placed.per_iteration |= per_iteration
-        return placed
-
-    def below(self, depth: int) -> "Slot":
-        """Undoes `under`."""
-        return self._at(self.path[depth:]) if depth else self
-
-    def _at(self, path: Path) -> "Slot":
-        unfolded = self.unfolded + len(path) - len(self.path)
-        return dataclasses.replace(self, path=path, unfolded=unfolded)
+        return Slot(  # `dataclasses.replace` takes five times as long, for each key of each call.
+            branches + self.path,
+            self.template,
+            self.structure,
+            self.types,
+            self.is_array,
+            self.has_values,
+            self.array_type,
+            self.source,
+            self.start,
+            self.unfolded + len(branches),
+            self.repeatable,
+            self.per_iteration or per_iteration,
+        )
 
     def stacked(self, length: int) -> "Slot":
         """This slot with a leading axis, along which its PRNG keys differ."""

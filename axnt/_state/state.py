@@ -179,6 +179,8 @@ def as_branch(given: Any) -> State | None:
 
 def as_state(given: Any, path: Path = ()) -> State:
     """One level of what a caller passed as state. Deeper dicts may be branches or values."""
+    if isinstance(given, State):
+        return given
     if given is None:
         return EMPTY
     if (state := as_branch(given)) is not None:
@@ -199,27 +201,47 @@ def as_state(given: Any, path: Path = ()) -> State:
     )
 
 
-def with_entries(state: State, entries: Iterable[tuple[Path, Any]], depth: int = 0) -> State:
-    """`state`, with a new value at each path. It lies `depth` branches along those paths."""
-    changes: dict[str, Any] = {}
-    branches: dict[str, list[tuple[Path, Any]]] = {}
-    for entry in entries:
-        path, value = entry
-        if len(path) > depth + 1:
-            branches.setdefault(path[depth], []).append(entry)
-        else:
-            changes[path[depth]] = value
-    for name, inner in branches.items():
-        if name in changes:
-            raise RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
-        branch = as_state(state[name]) if name in state else EMPTY
-        changes[name] = with_entries(branch, inner, depth + 1)
-    values = [*state]
+class _Changes(dict[str, Any]):
+    """The new values in one branch, among them the `_Changes` of its own branches."""
+
+
+def _both(name: str) -> RuntimeError:
+    return RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
+
+
+def _changes_in(branches: dict[Path, _Changes], path: Path) -> _Changes:
+    changes = branches.get(path)
+    if changes is None:
+        changes = branches[path] = _Changes()
+        if _changes_in(branches, path[:-1]).setdefault(path[-1], changes) is not changes:
+            raise _both(path[-1])
+    return changes
+
+
+def with_entries(state: State, entries: Iterable[tuple[Path, Any]]) -> State:
+    """`state`, with a new value at each path."""
+    top = _Changes()
+    branches: dict[Path, _Changes] = {(): top}
+    for path, value in entries:
+        changes = top if len(path) == 1 else _changes_in(branches, path[:-1])
+        if type(changes.get(path[-1])) is _Changes:
+            raise _both(path[-1])
+        changes[path[-1]] = value
+    return _changed(state, top)
+
+
+def _changed(state: State, changes: _Changes) -> State:
+    positions, values, is_new = state._positions, [*state], False
     for name, value in changes.items():
-        if name not in state._positions:
-            return State(state._asdict() | changes)
-        values[state._positions[name]] = value
-    return _new_tuple(type(state), values)
+        position = positions.get(name)
+        if type(value) is _Changes:
+            branch = EMPTY if position is None else as_state(values[position])
+            changes[name] = value = _changed(branch, value)
+        if position is None:
+            is_new = True
+        else:
+            values[position] = value
+    return State(state._asdict() | changes) if is_new else _new_tuple(type(state), values)
 
 
 def entries_of(state: State, path: Path = ()) -> Iterator[tuple[Path, Any]]:

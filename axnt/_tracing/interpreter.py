@@ -4,6 +4,7 @@ It need not be JAX's current trace until a Value turns up. An eager step leaves 
 because under any trace eager operations leave their fast path and take several times as long.
 """
 
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from axnt.quax._value import is_value
 jax_internals.hide_from_tracebacks(__file__)
 
 _NEVER_VALUES = (*jax_internals.ARRAY_CLASSES, int, float, types.FunctionType, types.EllipsisType)
+_slot_of = operator.itemgetter(0)
 
 
 def holds_value(arguments: Sequence[Any]) -> bool:
@@ -52,12 +54,8 @@ class BoundaryInterpreter(Interpreter):
             if holds_value((fn, *args, *kwargs.values())):
                 fn, args, kwargs = jax.tree.map(self.box, (fn, args, kwargs), is_leaf=is_value)
             # With no state yet, a Value may be the default of a key that is deep in a transform.
-            if (
-                self.tag.has_values
-                or not given
-                or not jax_internals.is_eager(parent)
-                or holds_value(given)
-            ):
+            is_lazy = given and jax_internals.is_eager(parent) and not holds_value(given)
+            if self.tag.has_values or not is_lazy:
                 self.become_current()
             try:
                 result = call_in(Scope(self.ledger), fn, args, kwargs)
@@ -66,7 +64,7 @@ class BoundaryInterpreter(Interpreter):
                     jax_internals.set_trace(parent)
             updates = list(self.ledger.saved.values())
             state = self.dispatch(commit_p, [], {"updates": updates})
-            return state, self.unbox_tree(result), [slot for slot, _, _ in updates]
+            return state, self.unbox_tree(result), list(map(_slot_of, updates))
         finally:
             del self.store, self.ledger  # They hold tracers, which hold this interpreter.
 
@@ -77,17 +75,17 @@ class BoundaryInterpreter(Interpreter):
 
     def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
         if rule := _RULES.get(primitive):
-            return rule(self, **params)
+            return rule(self, params)
         return super().dispatch(primitive, operands, params)
 
     def _fetch(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
         return self.dispatch(read_p, [], {"slots": slots, "site": site})
 
-    def _read_rule(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
+    def _read_rule(self, params: dict[str, Any]) -> list[Leaves]:
         values = []
-        for slot in slots:
+        for slot in params["slots"]:
             if slot.per_iteration:
-                needs_loop(slot, site)
+                needs_loop(slot, params["site"])
             value = self.store.given_value(slot.path)
             values.append([value] if slot.fits(value) else self._load(slot))
         return values
@@ -106,8 +104,8 @@ class BoundaryInterpreter(Interpreter):
             self.become_current()
         return leaves
 
-    def _commit_rule(self, updates: Sequence[Update]) -> State:
-        store, fetched = self.store, self.ledger.fetched
+    def _commit_rule(self, params: dict[str, Any]) -> State:
+        store, fetched, updates = self.store, self.ledger.fetched, params["updates"]
         if probing.is_probe(store.given):
             started = [slot for slot, _, _ in updates if slot.path in store.started]
             return probing.with_defaults(store.given, started)
@@ -118,9 +116,9 @@ class BoundaryInterpreter(Interpreter):
             updates = [self._unbox(update, fetched[update[0].path]) for update in updates]
         if not jax_internals.is_eager(self.parent_trace):
             updates = keep_inputs(updates, fetched)
-        entries = [
-            (slot.path, slot.unflatten(new or fetched[slot.path])) for slot, _, new in updates
-        ]
+        entries = []
+        for slot, _, written in updates:
+            entries.append((slot.path, slot.unflatten(written or fetched[slot.path])))
         return with_entries(store.given, entries)
 
     def _unbox(self, update: Update, before: Leaves) -> Update:

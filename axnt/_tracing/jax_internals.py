@@ -30,6 +30,7 @@ from axnt.quax._jax import (
 )
 
 __all__ = [
+    "ArrayImpl",
     "Jaxpr",
     "consts_as_inputs",
     "current_trace",
@@ -85,8 +86,11 @@ def enclosing(trace: Any) -> Iterator[Any]:
 
 def is_live(tracer: Any) -> bool:
     """Whether the transform that made `tracer` encloses the code now running."""
+    now = current_trace()
+    if tracer._trace is now or tracer._trace is getattr(now, "parent_trace", None):
+        return True
     tag = getattr(tracer._trace, "tag", tracer._trace)
-    return any(getattr(trace, "tag", trace) is tag for trace in enclosing(current_trace()))
+    return any(getattr(trace, "tag", trace) is tag for trace in enclosing(now))
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
@@ -289,6 +293,10 @@ def builds_jaxpr(code: CodeType) -> bool:
 
 def donates(jitted: Any) -> bool:
     return bool(jitted._jit_info.donate_argnums or jitted._jit_info.donate_argnames)
+
+
+def has_static_arguments(jitted: Any) -> bool:
+    return bool(jitted._jit_info.static_argnums or jitted._jit_info.static_argnames)
 
 
 def static_parameters(jitted: Any) -> tuple[str, ...]:

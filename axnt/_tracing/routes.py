@@ -163,16 +163,12 @@ def call_as_child(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     site: Site,
-    *,
     branch: Path = (),
+    *,
     in_order: bool = False,
     per_iteration: bool = False,
-    report: Callable[[list[Slot], int], None] | None = None,
 ) -> Any:
-    """Runs `fn` in place, in a scope of its own. If it raises, it saves nothing.
-
-    `report` is given the slots that it restored, and how many branches deep it was.
-    """
+    """Runs `fn` in place, in a scope of its own. If it raises, it saves nothing."""
     route = route_for_child(per_iteration)
     parent = route if isinstance(route, Scope) else Scope(Ledger(route.read), is_relayed=True)
     scope, ledger = parent.child(branch, site, in_order, per_iteration), parent.ledger
@@ -185,8 +181,6 @@ def call_as_child(
         raise
     finally:
         current.scope = outer
-    if report is not None:
-        report([slot for slot, _, _ in ledger.log[start:]], len(scope.prefix))
     if parent is route:
         scope.close()
     else:

@@ -4,6 +4,7 @@ A `Ledger` holds the values, for all the code that runs directly under one JAX t
 namespace in that code has a `Scope`, which puts its branches in front of the paths.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ jax_internals.hide_from_tracebacks(__file__)
 # One finished use of a key. The leaves are None if it was only read.
 Update = tuple[Slot, Site, Leaves | None]
 Fetch = Callable[[Sequence[Slot], Site], list[Leaves]]
+
+_path_of = operator.attrgetter("path")
 
 
 class Repeat(NamedTuple):
@@ -38,7 +41,7 @@ class Repeat(NamedTuple):
 
 
 class Ledger:
-    __slots__ = ("fetch", "fetched", "log", "reopened", "repeat", "saved", "trace")
+    __slots__ = ("fetch", "fetched", "log", "probed", "reopened", "repeat", "saved", "trace")
 
     def __init__(self, fetch: Fetch) -> None:
         self.fetch, self.trace = fetch, jax_internals.current_trace()
@@ -48,12 +51,13 @@ class Ledger:
         # What each running block read of a key that had been saved before, innermost last.
         self.reopened: dict[Path, list[Leaves | None]] = {}
         self.repeat: Repeat | None = None
+        self.probed: dict[Any, Any] = {}  # The keys of the jitted children that were called here.
 
     def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
-        paths = [slot.path for slot in slots]
-        if self.saved.keys().isdisjoint(paths):
+        if not self.saved or self.saved.keys().isdisjoint(map(_path_of, slots)):
             values = self.fetch(slots, site)
-            self.fetched.update(zip(paths, values))
+            for i, slot in enumerate(slots):
+                self.fetched[slot.path] = values[i]
             return values
         return [
             self._read_again(slot) if slot.path in self.saved else self.read([slot], site)[0]
@@ -103,19 +107,13 @@ class Ledger:
 class Scope:
     """One namespace: a boundary, a loop body, a child that runs in place, or `in_order`."""
 
-    __slots__ = (
-        "branch",
-        "claimed",
-        "in_order",
-        "is_clear",
-        "is_relayed",
-        "ledger",
-        "parent",
-        "per_iteration",
-        "prefix",
-        "site",
-        "with_tangents",
-    )
+    parent: "Scope | None" = None
+    site: Any = None  # Where the parent called this scope's function.
+    branch: Path = ()
+    prefix: Path = ()  # This scope's branch, after those of its parents.
+    per_iteration = False
+    is_clear = False  # Whether the parent has been asked for the branch.
+    with_tangents: Any = None  # See `primitives.py`.
 
     def __init__(self, ledger: Ledger, in_order: bool = False, is_relayed: bool = False) -> None:
         self.ledger, self.in_order = ledger, in_order
@@ -123,13 +121,6 @@ class Scope:
         # above it in one use of the trace and none in another. The scope above must decide.
         self.is_relayed = is_relayed
         self.claimed: dict[str, Site] = {}
-        self.parent: Scope | None = None
-        self.site: Any = None  # Where the parent called this scope's function.
-        self.branch: Path = ()
-        self.prefix: Path = ()  # This scope's branch, after those of its parents.
-        self.per_iteration = False
-        self.is_clear = False  # Whether the parent has been asked for the branch.
-        self.with_tangents: Any = None  # See `primitives.py`.
 
     def child(self, branch: Path, site: Site, in_order: bool, per_iteration: bool) -> "Scope":
         """A namespace inside this one. It shares the ledger, so a read is one step at any depth."""
@@ -144,11 +135,10 @@ class Scope:
     def read(self, slots: Sequence[Slot], site: Site) -> list[Leaves]:
         if self.claimed or self.parent is not None:
             self._check_unclaimed([slot.path for slot in slots if not slot.repeatable], site)
-        return self.ledger.read(self.placed(slots), site)
+        return self.ledger.read(self.placed(slots) if self.prefix else slots, site)
 
     def placed(self, slots: Sequence[Slot]) -> Sequence[Slot]:
-        prefix, per_iteration = self.prefix, self.per_iteration
-        return [slot.under(prefix, per_iteration) for slot in slots] if prefix else slots
+        return [slot.under(self.prefix, self.per_iteration) for slot in slots]
 
     def commit(self, updates: Sequence[Update], repeat: Repeat | None = None) -> None:
         """Ends the use of each key. `repeat` is a second restore that a trace inside had."""
@@ -158,7 +148,9 @@ class Scope:
             for slot, site, _ in updates:
                 if not slot.repeatable and slot.path[0] in self.claimed:
                     self._allow(Repeat(slot.path, self.claimed[slot.path[0]], site))
-        self.claimed.update({slot.path[0]: at for slot, at, _ in updates if not slot.repeatable})
+        for slot, site, _ in updates:
+            if not slot.repeatable:
+                self.claimed[slot.path[0]] = site
         if prefix := self.prefix:
             updates = [(s.under(prefix, self.per_iteration), at, new) for s, at, new in updates]
         self.ledger.commit(updates)

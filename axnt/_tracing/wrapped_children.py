@@ -3,12 +3,19 @@
 Without this each level would trace the next twice, and the last of them 2 ** depth times.
 """
 
-import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from axnt._tracing.probing import Keys
+import jax
+
+from axnt._tracing import jax_internals
+from axnt._tracing.probing import Keys, probe
+from axnt._tracing.scopes import current
+
+jax_internals.hide_from_tracebacks(__file__)
+
+_TRACEABLE = (*jax_internals.ARRAY_CLASSES, int, float)
 
 
 class _Found(NamedTuple):
@@ -28,24 +35,36 @@ class _Current(threading.local):
 _current = _Current()
 
 
-@contextlib.contextmanager
-def replaying(record: Record | None, is_replay: bool = True) -> Iterator[None]:
+def call_with(
+    record: Record | None, is_replay: bool, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     outer = _current.record, _current.is_replay
     _current.record, _current.is_replay = record, is_replay
     try:
-        yield
+        return fn(*args, **kwargs)
     finally:
         _current.record, _current.is_replay = outer
 
 
-def keys_of(place: Hashable, probe: Callable[[], Keys]) -> _Found:
+def keys_of_jitted(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Keys:
+    """JAX caches such a probe. But asking it takes as long as the call, for each of 100 layers."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    is_dynamic = all(isinstance(x, _TRACEABLE) for x in leaves)
+    if current.scope is None or not is_dynamic or jax_internals.has_static_arguments(fn):
+        return call_with(None, False, probe, (fn, args, kwargs), {})
+    known, key = current.scope.ledger.probed, (fn, structure, *map(jax.typeof, leaves))
+    if key not in known:
+        known[key] = call_with(None, False, probe, (fn, args, kwargs), {})
+    return known[key]
+
+
+def keys_of(place: Hashable, find: Callable[[], Keys]) -> _Found:
     """The keys of the child that is called at `place`, and the record to replay while it runs."""
     record = _current.record
     if record is not None and _current.is_replay and (found := record.get(place)):
         return found
     inner: Record = {}
-    with replaying(inner, is_replay=False):
-        found = _Found(probe(), inner)
+    found = _Found(call_with(inner, False, find, (), {}), inner)
     if record is not None and not _current.is_replay:
         record[place] = None if place in record else found
     return found
