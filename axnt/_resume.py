@@ -9,22 +9,34 @@ from axnt._names import path_parts
 from axnt._state.packing import unpack
 from axnt._state.random_keys import is_key
 from axnt._state.slots import Slot, placed_like, struct_of
-from axnt._state.state import Path, State, show_path
+from axnt._state.state import Path, State, describe, show_path
 from axnt._tracing import jax_internals
+from axnt.quax._value import is_value
 
 jax_internals.hide_from_tracebacks(__file__)
 
 _PATHS_SHOWN = 12
 
 
-def _by_path(state: State) -> dict[Path, Any]:
+def _by_path(state: State, is_leaf: Any = None) -> dict[Path, Any]:
     # As strings, a path is the same through a dict, a State, a dataclass or a list.
-    return {tuple(path_parts(path)): x for path, x in jax.tree.leaves_with_path(state)}
+    return {tuple(path_parts(path)): x for path, x in jax.tree.leaves_with_path(state, is_leaf)}
 
 
 def _show(paths: list[Path]) -> str:
     more = f" and {len(paths) - _PATHS_SHOWN} more" if len(paths) > _PATHS_SHOWN else ""
     return ", ".join(map(show_path, paths[:_PATHS_SHOWN])) + more or "none"
+
+
+def _check_values(saved: State, like: State) -> None:
+    """The arrays of a quax Value mean something else in another kind, as with other units."""
+    old = _by_path(saved, is_value)
+    for path, new in _by_path(like, is_value).items():
+        if is_value(old.get(path)) and jax.tree.structure(old[path]) != jax.tree.structure(new):
+            raise TypeError(
+                f"State {show_path(path)} was saved as {describe(old[path])}, but is now "
+                f"{describe(new)}. Convert the saved Value first."
+            )
 
 
 def _fitted(path: Path, saved: Any, like: Any) -> Any:
@@ -58,8 +70,9 @@ def resume(saved: Any, like: Any, partial: bool = False) -> State:
         state = resume(checkpoint["state"], init(step, x), partial=True)
         ```
     """
-    like = unpack(like)
-    old, new = _by_path(unpack(saved)), _by_path(like)
+    saved, like = unpack(saved), unpack(like)
+    _check_values(saved, like)
+    old, new = _by_path(saved), _by_path(like)
     only_saved, only_like = [p for p in old if p not in new], [p for p in new if p not in old]
     if (only_saved or only_like) and not partial:
         raise ValueError(

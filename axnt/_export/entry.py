@@ -150,7 +150,7 @@ class EntryPoint:
                 error.add_note("To export a step that handles its own state, give `state=`.")
                 raise
             return jax.tree.map(_as_jax_has_it, given)
-        store = Store(unpack(given), None)
+        store = Store(unpack(given))
         return with_entries(EMPTY, [(s.path, s.unflatten(store.lookup(s))) for s in slots])
 
     def _hides_boundary(self, given: Any) -> bool:

@@ -85,8 +85,8 @@ class Call:
     def bind(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
         with _lock:
             for i, variable in enumerate(variables):
-                is_first = not variable.users and variable.outside is None
-                if is_first and variable.name in variable.namespace:
+                has_own = variable.outside is not None or variable.name in variable.namespace
+                if has_own and not variable.users:
                     _set_aside(variable)
                 variable.users += 1
                 binding = self.bindings[variable] = Binding(variable.name)
@@ -124,10 +124,14 @@ _NO_CALL = Call(None, None)
 
 
 def _set_aside(variable: Variable) -> None:
-    outside = Binding(variable.name)
-    outside.call, outside.variable = _NO_CALL, variable
-    value, variable.outside = variable.namespace.pop(variable.name), outside
-    variable.namespace[outside] = value
+    """Moves the module's own global, if it has one, to a key that blocks do not see."""
+    if variable.outside in variable.namespace:
+        return
+    value, variable.outside = variable.namespace.pop(variable.name, MISSING), None
+    if value is not MISSING:
+        outside = Binding(variable.name)
+        outside.call, outside.variable, variable.outside = _NO_CALL, variable, outside
+        variable.namespace[outside] = value
 
 
 def _put_back(variable: Variable) -> None:

@@ -71,7 +71,10 @@ class _Body:
             return results
 
         written: dict[Path, Leaves] = {}
-        results = meshes.retyping(evaluate, operands) if self.has_mesh else evaluate(*operands)
+        if self.has_mesh and not _was_traced_for(jaxpr, readable):
+            results = meshes.retyping(evaluate, operands)
+        else:
+            results = evaluate(*operands)
         for path, leaves in written.items():
             if path in self.stacked:
                 leaves = [_with_row(x, row, index) for x, row in zip(values[path], leaves)]
@@ -79,6 +82,13 @@ class _Body:
         if self.has_mesh:
             values = meshes.widen(values, carried.values)
         return results, _Carried(values, None if index is None else index + self.stride)
+
+
+def _was_traced_for(body: Jaxpr, values: Mapping[Path, Leaves]) -> bool:
+    return all(
+        read["avals"] == tuple(jax.typeof(x) for slot in read["slots"] for x in values[slot.path])
+        for read in _params_of(read_p, body)
+    )
 
 
 def _with_row(stack: Any, row: Any, index: Any) -> Any:

@@ -17,8 +17,9 @@ from jax._src import core, effects, pjit, source_info_util, util
 from jax._src.array import ArrayImpl
 from jax._src.core import to_concrete_value
 from jax._src.export import _export
-from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters import batching, partial_eval
 
+from axnt.quax._interpreter import Interpreter
 from axnt.quax._jax import (
     Jaxpr,
     consts_as_inputs,
@@ -43,6 +44,14 @@ __all__ = [
 
 # Checking for these is several times faster than checking for `jax.Array`.
 ARRAY_CLASSES = (ArrayImpl, core.Tracer)
+
+_WITHOUT_TANGENTS = (
+    core.EvalTrace,
+    partial_eval.DynamicJaxprTrace,
+    partial_eval.JaxprTrace,
+    batching.BatchTrace,
+    Interpreter,
+)
 
 _JAX_FOLDER = os.path.join(*jax.__path__, "")
 
@@ -150,7 +159,8 @@ def runs_user_code(fun: Any) -> bool:
 
 
 def differentiates(trace: Any) -> bool:
-    return isinstance(trace, ad.JVPTrace | ad.LinearizeTrace)
+    """True also of a kind of trace that is unknown here, so that no guard passes over a new one."""
+    return not isinstance(trace, _WITHOUT_TANGENTS)
 
 
 def allow_in_control_flow(effect: type) -> None:
@@ -245,6 +255,11 @@ def is_shape_only() -> bool:
 def unrolled_loop() -> FrameType | None:
     """Under `jax.disable_jit`, the innermost loop that JAX is running in Python."""
     return next(running("scan", "while_loop"), None) if settings.jax_disable_jit else None
+
+
+def is_last_batch() -> bool:
+    """Whether `lax.map` has scanned its whole batches, and is calling the function on the rest."""
+    return any(frame.f_locals.get("scan_ys") is not None for frame in running("map"))
 
 
 def iteration_of(loop: FrameType) -> tuple[int, int] | None:

@@ -14,6 +14,7 @@ from jax.interpreters import ad
 
 from axnt._tracing import jax_internals
 from axnt._tracing.jax_internals import varying_axes
+from axnt.quax import _control_flow
 from axnt.quax._interpreter import BUILT_IN_RULES, Interpreter
 
 jax_internals.hide_from_tracebacks(__file__)
@@ -55,7 +56,7 @@ class _Retyper(Interpreter):
     def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
         if primitive.name == "pvary":
             return _vary(operands[0], params["axes"])
-        if primitive is primitives.jit_p or primitive.name in ("scan", "while", "cond"):
+        if primitive is primitives.jit_p or primitive in _control_flow.PRIMITIVES:
             return BUILT_IN_RULES[primitive](self, operands, params)
         axes = frozenset().union(*map(varying_axes, operands))
         return primitive.bind(*(_vary(x, axes) for x in operands), **params)

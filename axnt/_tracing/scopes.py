@@ -171,7 +171,8 @@ class Scope:
             self.parent._check_unclaimed(above, self.site)
 
     def _allow(self, repeat: Repeat) -> None:
-        if self.in_order or jax_internals.unrolled_loop():
+        # Two of JAX's loops call their body again in Python, which is no mistake of the user's.
+        if self.in_order or jax_internals.unrolled_loop() or jax_internals.is_last_batch():
             return
         if not self.is_relayed:
             raise repeat.error()

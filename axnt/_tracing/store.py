@@ -14,7 +14,7 @@ jax_internals.hide_from_tracebacks(__file__)
 class Store:
     __slots__ = ("branches", "defaults", "given", "started")
 
-    def __init__(self, given: State, _: None = None) -> None:
+    def __init__(self, given: State) -> None:
         self.given = given
         self.branches: dict[Path, State] = {(): given}
         self.defaults: Defaults | None = None
@@ -49,7 +49,8 @@ class Store:
                     f"State {show_path(path)} would start from its default, while the given state "
                     f"has {show_path(unused)}, which this call does not use. If that is the same "
                     "key, pass the state at the right depth. If it is another, complete the state "
-                    "first: `State({**init(step, *args), **state})`."
+                    "first: `resume(state, init(step, *args), partial=True)`. Where steps share "
+                    "the state, give `init` a function that calls each in turn."
                 )
 
 

@@ -86,6 +86,14 @@ def test_a_closure_that_outlives_its_block_is_refused_until_it_has_a_copy(wrap):
     assert gain == globals()["gain"] == 1
 
 
+def test_a_global_that_is_deleted_and_set_again_does_not_hide_the_key():
+    module = module_of("own = 7.0\n@restores(own=1.0)\ndef block(): return (lambda: own)()")
+    for _ in range(3):
+        assert (implicit(module.block)(None)[1], module.own) == (1, 7)
+        del module.own
+        module.own = 7.0
+
+
 def identity_with(backward):
     fn = jax.custom_vjp(lambda x: x)
     fn.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))

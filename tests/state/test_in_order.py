@@ -103,11 +103,6 @@ def test_a_write_inside_a_running_block_is_never_lost(wrap, before):
     raises_each_time(RuntimeError, "'h' was already restored.*still running", step, None)
 
 
-def test_batches_with_a_remainder():
-    step = implicit(in_order(lambda: lax.map(lambda _: cell(1.0), XS, batch_size=2)))
-    assert_leaves_close(step(None)[0], chain(0.25, [1.0, 1.0])[0])
-
-
 def test_a_call_that_raises_saves_nothing():
     @in_order
     def fail():

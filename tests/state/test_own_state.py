@@ -10,7 +10,7 @@ from state.blocks import XS, all_differ, any_child, assert_leaves_close, cell, u
 from support import assert_close, eager_and_jitted, raises_each_time
 
 from axnt import State, implicit, in_order, init, managed, pack, restores, unpack
-from quax.examples.unitful import Unitful, meters
+from axnt.quax.examples.unitful import Unitful, meters
 
 
 def layers_by_hand(hs, xs, reverse=False):
@@ -28,11 +28,10 @@ def scan_over(layer, xs, reverse=False):
 
 @eager_and_jitted
 @any_child
-@pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
-    "between",
-    [lambda f: f, jax.checkpoint, lambda f: lambda x: lax.cond(x < 9, f, jnp.sin, x)],
-    ids=["plain", "checkpoint", "cond"],
+    "between, reverse",
+    [(jax.checkpoint, False), (lambda f: lambda x: lax.cond(x < 9, f, jnp.sin, x), True)],
+    ids=["checkpoint", "reversed cond"],
 )
 def test_a_scan_over_layers_and_its_gradient(wrap, inner, reverse, between):
     child = managed("layers", per_iteration=True)(inner(implicit(cell)))

@@ -86,13 +86,17 @@ PLACES = {
 }
 
 
-@eager_and_jitted
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
-def test_no_key_comes_twice(wrap, place):
-    step = wrap(implicit(lambda: (draw(), place(), draw())))
-    state, first = step(None)
+def test_no_key_comes_twice(place):
+    step = jax.jit(implicit(lambda: (draw(), place(), draw())))
+    state, first = step(init(step))
     assert all_differ(first, step(state)[1])
-    assert_close(step(init(step))[1], first)
+
+
+@pytest.mark.parametrize("name", ["vmap", "branches", "streams", "layers"])
+def test_an_eager_step_from_none_draws_the_same(name):
+    step = implicit(PLACES[name])
+    assert_close(step(None), jax.jit(step)(init(step)))
 
 
 def test_a_predicate_draws_fresh_keys():

@@ -7,6 +7,7 @@ from state.blocks import cell, update
 from support import assert_close, eager_and_jitted, raises_each_time
 
 from axnt import State, implicit, init, managed, pack, resume
+from axnt.quax.examples.unitful import Unitful, meters, seconds
 
 MOMENTS = optax.scale_by_adam().init({"w": jnp.ones(2)})
 LIKE = State(layer=State(h=jnp.zeros(2), rng=jax.random.key(0)), moments=MOMENTS, n=jnp.int32(0))
@@ -45,6 +46,13 @@ def test_another_shape_or_kind_is_always_an_error(partial):
         resume(SAVED._replace(n=jnp.float32(1.5)), LIKE, partial)
 
 
+def test_a_value_keeps_its_meaning():
+    like = State(x=Unitful(jnp.zeros(()), meters))
+    assert resume(State(x=Unitful(jnp.ones(()), meters)), like).x.array == 1
+    saved = State(x=Unitful(jnp.ones(()), seconds))
+    raises_each_time(TypeError, "'x' was saved as", resume, saved, like)
+
+
 def test_it_keeps_the_placement_of_like():
     like = jax.device_put(LIKE, jax.devices()[1])
     assert resume(SAVED, like).layer.h.devices() == {jax.devices()[1]}
@@ -67,7 +75,7 @@ nested = implicit(lambda x: child(..., x))
 )
 def test_a_key_at_another_depth_is_not_passed_over(wrap, step, given, both):
     raises_each_time(ValueError, both, wrap(step), given, 1.0)
-    complete = State({**init(step, 1.0), **given})  # As the message advises.
+    complete = resume(given, init(step, 1.0), partial=True)  # As the message advises.
     assert_close(wrap(step)(complete, 1.0)[1], update(0.25, 1.0))
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from state.blocks import cell, chain, update
 from support import assert_close, eager_and_jitted, raises_each_time
 
 import quax
@@ -10,17 +11,6 @@ from axnt import State, implicit, init, managed, restores
 from quax.examples.zero import Zero
 
 xs = jnp.array([0.5, -1.0, 2.0])
-
-
-def update(h, x):
-    return jnp.tanh(h * x + 1)
-
-
-@restores(h=0.25)
-def cell(x):
-    global h
-    h = update(h, x)
-    return h
 
 
 @restores(count=0)
@@ -35,14 +25,6 @@ def mask():
     global rng
     rng, key = jax.random.split(rng)
     return jax.random.bernoulli(key, 0.5, (64,))
-
-
-def unrolled(h, xs):
-    total = 0.0
-    for x in xs:
-        h = update(h, x)
-        total += h
-    return h, total
 
 
 def body(total, x):
@@ -77,8 +59,8 @@ LOOPS = {
 def test_gradients_inside_the_boundary_flow_through_carried_state(wrap, loop):
     h = 0.25
     for state, result in three_calls(wrap(implicit(jax.value_and_grad(loop))), xs):
-        assert_close(result, jax.value_and_grad(lambda xs, h=h: unrolled(h, xs)[1])(xs))
-        h = unrolled(h, xs)[0]
+        assert_close(result, jax.value_and_grad(lambda xs, h=h: chain(h, xs)[1])(xs))
+        h = chain(h, xs)[0]
         assert_close(state, State(h=h))
 
 
@@ -96,8 +78,8 @@ def test_gradients_inside_the_boundary_flow_through_carried_state(wrap, loop):
 )
 def test_every_derivative_updates_once(wrap, transform):
     state, result = wrap(implicit(transform(scanned)))(None, xs)
-    assert_close(result, transform(lambda xs: unrolled(0.25, xs)[1])(xs))
-    assert_close(state, State(h=unrolled(0.25, xs)[0]))
+    assert_close(result, transform(lambda xs: chain(0.25, xs)[1])(xs))
+    assert_close(state, State(h=chain(0.25, xs)[0]))
 
 
 @eager_and_jitted
@@ -201,7 +183,7 @@ def test_vmap_refuses_a_write_that_differs(wrap, fn):
 @eager_and_jitted
 def test_state_passes_through_quaxify(wrap):
     step = wrap(implicit(lambda: quax.quaxify(lambda z: scanned(xs + z))(Zero((3,), jnp.float32))))
-    h, y = unrolled(0.25, xs)
+    h, y = chain(0.25, xs)
     assert_close(step(None), (State(h=h), y))
 
 
@@ -295,9 +277,15 @@ def test_an_eager_loop_compiles_once():
     assert compiles == []
 
 
+def test_batches_with_a_remainder_are_one_restore():
+    step = implicit(lambda fn: lax.map(fn, xs, batch_size=2))
+    assert step(None, lambda _: tick())[1].tolist() == [1, 1, 2]
+    raises_each_time(RuntimeError, "already restored", step, None, lambda _: tick() + tick())
+
+
 def test_a_child_first_used_inside_a_loop():
     child = managed("inner")(jax.jit(implicit(cell)))
     step = implicit(lambda xs: lax.map(lambda x: child(..., x), xs).sum())
     assert init(step, xs).inner.h == 0.25
-    h, y = unrolled(0.25, xs)
+    h, y = chain(0.25, xs)
     assert_close(step(None, xs), (State(inner=State(h=h)), y))

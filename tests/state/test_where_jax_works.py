@@ -17,7 +17,7 @@ from support import assert_close, eager_and_jitted, raises_each_time
 
 from axnt import implicit, init, managed, next_key, restores
 from axnt.quax._interpreter import Interpreter
-from quax.examples.unitful import Unitful, meters
+from axnt.quax.examples.unitful import Unitful, meters
 
 ROWS = np.arange(12, dtype=np.float32).reshape(3, 4) / 10
 
@@ -40,7 +40,7 @@ stacked = managed("rows", per_iteration=True)(implicit(accumulate))
 LOOPS = {
     "scan": (lambda xs: lax.map(accumulate, xs), accumulated(ROWS)),
     "cond": (
-        lambda xs: lax.map(lambda x: lax.cond(True, accumulate, jnp.sin, x), xs),
+        lambda xs: lax.map(lambda x: lax.cond(True, jax.checkpoint(accumulate), jnp.sin, x), xs),
         accumulated(ROWS),
     ),
     "stacked": (lambda xs: lax.map(lambda x: stacked(..., x), xs), [0 * ROWS, ROWS]),
@@ -59,6 +59,19 @@ def test_a_loop_starts_from_defaults_on_a_mesh(name, is_manual):
         rows, step = jax.device_put(ROWS, columns), jax.jit(step)
         for start in (None, init(step, rows)):
             assert_leaves_close(step(start, rows)[0], expected)
+
+
+def test_a_state_that_all_devices_share_stays_replicated():
+    def loss(rows):
+        return lax.map(jax.checkpoint(lambda row: cell(lax.psum(row.sum(), "d"))), rows).sum()
+
+    columns = jax.P(None, "d")
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,))):
+        specs = jax.P(), columns
+        step = jax.shard_map(implicit(jax.grad(loss)), in_specs=specs, out_specs=specs)
+        result = jax.jit(step)(None, jax.device_put(ROWS, columns))
+    slope = jax.grad(lambda rows: chain(0.25, rows.sum(1))[1])(ROWS)
+    assert_leaves_close(result, (chain(0.25, ROWS.sum(1))[0], slope))
 
 
 @restores(rate=2.0)
