@@ -17,7 +17,6 @@ from axnt._state.declarations import Declaration
 from axnt._state.random_keys import STREAM
 from axnt._state.slots import Leaves, Slot
 from axnt._tracing import jax_internals, stale_traces
-from axnt._tracing.jax_internals import current_trace
 from axnt._tracing.routes import route_from
 from axnt._tracing.scopes import Update
 from axnt.quax import _other_quax
@@ -128,10 +127,10 @@ def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Cal
     @functools.wraps(fn)
     def restoring(*args: Any, **kwargs: Any) -> Any:
         slots, site = block.slots(args, kwargs), call_site(sys._getframe(1), block.callee)
-        route = route_from(current_trace())
+        route = route_from(jax_internals.current_trace())
         before = route.read(slots, site)
         values = [*map(Slot.unflatten, slots, before)]
-        call = Call(sys._getframe(), current_trace())
+        call = Call(sys._getframe(), jax_internals.current_trace())
         call.code = block.code
         if block.defines_functions:
             call.code = block.inner.__code__ = tagged(block.code, call)

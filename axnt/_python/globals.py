@@ -125,8 +125,6 @@ _NO_CALL = Call(None, None)
 
 def _set_aside(variable: Variable) -> None:
     """Moves the module's own global, if it has one, to a key that blocks do not see."""
-    if variable.outside in variable.namespace:
-        return
     value, variable.outside = variable.namespace.pop(variable.name, MISSING), None
     if value is not MISSING:
         outside = Binding(variable.name)

@@ -224,7 +224,7 @@ def test_blocks_children_and_boundaries_survive_cloudpickle(tmp_path):
     run_python(
         """
         import sys, cloudpickle, jax.numpy as jnp
-        from axnt import implicit, managed, restores
+        from axnt import implicit, in_order, managed, restores
 
         @managed("c")
         @implicit
@@ -234,6 +234,7 @@ def test_blocks_children_and_boundaries_survive_cloudpickle(tmp_path):
             total, last = total + x, (lambda: total)()
 
         @implicit
+        @in_order
         def step(x):
             add(..., x)
 
