@@ -1,5 +1,6 @@
 """Weights as small integer codes, with a float16 scale for each block of them."""
 
+import dataclasses
 import functools
 from typing import Any, TypeVar
 
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from axnt.quax import ArrayValue, Value
+from axnt.quax import ArrayValue, Value, register
 
 Tree = TypeVar("Tree")
 
@@ -48,6 +50,28 @@ class Quantised(ArrayValue):
         return values.reshape(self.codes.shape).astype(self.expanded_dtype)
 
 
+def _expanded_for(weight: Quantised, dtype: Any) -> jax.Array:
+    """Goes straight to a wider float, as a package does, without rounding to bfloat16 first."""
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > weight.dtype.itemsize:
+        weight = dataclasses.replace(weight, expanded_dtype=dtype)
+    return weight.materialise()
+
+
+@register(lax.convert_element_type_p)
+def _convert_element_type(x: Quantised, **params: Any) -> jax.Array:
+    return lax.convert_element_type_p.bind(_expanded_for(x, params["new_dtype"]), **params)
+
+
+@register(lax.dot_general_p)
+def _dot_general_right(x: ArrayLike, weight: Quantised, **params: Any) -> jax.Array:
+    return lax.dot_general_p.bind(x, _expanded_for(weight, jnp.result_type(x)), **params)
+
+
+@register(lax.dot_general_p)
+def _dot_general_left(weight: Quantised, x: ArrayLike, **params: Any) -> jax.Array:
+    return lax.dot_general_p.bind(_expanded_for(weight, jnp.result_type(x)), x, **params)
+
+
 def quantise(
     tree: Tree, bits: int = 4, block: int | None = 32, *, axis: int | None = None, dtype: Any = None
 ) -> Tree:
@@ -65,8 +89,8 @@ def quantise(
         axis: By default, each array's last axis that holds a whole block, or else its longest.
             That suits weights of shape `(outputs, inputs)`. For `(inputs, outputs)`, give 0.
         dtype: What the arrays expand to, by default their own dtype. Give float32 for bfloat16
-            weights that meet float32 activations: bfloat16 would round the products of codes and
-            scales again, which loses as much as int8 does.
+            weights that meet float32 activations. Otherwise a lookup or a `.T` rounds each code
+            times its scale to bfloat16, which loses as much as int8 does.
 
     Example:
         ```python

@@ -120,6 +120,18 @@ def test_a_step_gives_what_the_expanded_weights_do(wrap):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+def test_bfloat16_weights_meet_float32_without_being_rounded():
+    def uses(w, eye):
+        return eye @ w, w @ eye, w.astype(jnp.float32), w.astype(jnp.int32), eye.astype(w.dtype) @ w
+
+    small = axnt.quantise(jnp.asarray(9 * normal(32, 32), jnp.bfloat16))
+    *wide, integers, narrow = quax.quaxify(uses)(small, jnp.eye(32))
+    for actual in wide:
+        np.testing.assert_array_equal(actual, dense(small), strict=True)
+    np.testing.assert_array_equal(integers, small.materialise().astype(jnp.int32), strict=True)
+    np.testing.assert_array_equal(narrow, small.materialise(), strict=True)
+
+
 def test_a_quantised_module_runs_under_quaxify_and_passes_gradients_to_its_input():
     layer, x = eqx.nn.Linear(64, 3, key=jax.random.key(0)), normal(64)
     small = axnt.quantise(layer, bits=8, block=None)
