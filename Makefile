@@ -32,6 +32,7 @@ sweep: $(VENV)/.dev
 sweep-coreai: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m export.sweep --target coreai
 	PYTHONPATH=tests $(BIN)/python -m export.generated --target coreai
+	PYTHONPATH=tests $(BIN)/python tests/coreai/test_control_flow.py 100
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

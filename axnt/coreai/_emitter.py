@@ -1,8 +1,10 @@
 """Builds the functions of a model from lowered graphs, with Core AI checking each operation."""
 
 import collections
+import contextlib
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +31,8 @@ from axnt.coreai._constants import Constants
 from axnt.coreai._layout import Layout
 from axnt.coreai._lowering import Lowered
 from axnt.coreai._mlir import Value
-from axnt.coreai._operations import Call, call
-from axnt.coreai._sizes import check_never_empty, computed, sizes_of
+from axnt.coreai._operations import Call, call, reshaped
+from axnt.coreai._sizes import check_never_empty, computed, sizes_of, vector
 
 _CONSTANTS = ("constant", "stored", "dequantise")
 # What Apple's compiler expects the inputs of each composite to be called.
@@ -55,13 +57,21 @@ def _normalised(norm: Node, x: Node, gain: Node, bias: Node | None = None) -> No
     return y if bias is None else y + bias
 
 
-def _copying(graph: Graph, true: Node, positions: Collection[int]) -> Graph:
-    """Gives some results memory of their own, by an operation that Apple's compiler keeps."""
-    results = [
-        Node("select", [true, x, x], x.shape, x.dtype) if i in positions and x.op != "put" else x
-        for i, x in enumerate(graph.results)
-    ]
-    return Graph(graph.parameters, results)
+def _hidden_shape(like: Node) -> Node:
+    """`[1, like.size]`, by an operation that Apple's compiler does not fold."""
+    return Node("cumsum", [vector([1, like.size - 1])], [2], INT32, axis=0)
+
+
+def _loose_type(like: Node) -> Any:
+    return _mlir.tensor_type([None, None], like.dtype)
+
+
+def _loose(x: Value, shape: Value, like: Node) -> Value:
+    """`x` as a matrix of unknown shape, which is how a value leaves a loop's body or a branch.
+
+    Apple's compiler reuses the memory of such a value too soon, if it knows the shape.
+    """
+    return _mlir.operation("reshape", [x, shape], _loose_type(like))
 
 
 class Emitter:
@@ -90,15 +100,21 @@ class Emitter:
         ]
         return Cost(len(sizes), sum(dtype == FLOAT32 for _, dtype in self._results), sum(sizes))
 
-    def _block(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        self._values = self._values.new_child(dict(zip(graph.parameters, arguments, strict=True)))
-        # In order, so that the recursion of `_value` stays shallow.
-        for node in walk(graph.results, lambda x: x.op in _CONSTANTS):
-            if node.op not in _CONSTANTS:
-                self._value(node)
-        results = [self._value(x) for x in graph.results]
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        """What is built inside a block is not at hand after it."""
+        self._values = self._values.new_child()
+        yield
         self._values = self._values.parents
-        return results
+
+    def _block(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        with self._scope():
+            self._values.update(zip(graph.parameters, arguments, strict=True))
+            # In order, so that the recursion of `_value` stays shallow.
+            for node in walk(graph.results, lambda x: x.op in _CONSTANTS):
+                if node.op not in _CONSTANTS:
+                    self._value(node)
+            return [self._value(x) for x in graph.results]
 
     def _value(self, node: Node) -> Any:
         if node not in self._values:
@@ -126,7 +142,9 @@ class Emitter:
     def _operand(self, x: Any, node: Node) -> Value:
         if isinstance(x, Call):
             return self._call(x, node)
-        return self._value(x if isinstance(x, Node) else constant(x))
+        if isinstance(x, np.ndarray | np.generic):
+            x = constant(x)
+        return self._value(x) if isinstance(x, Node) else x
 
     def _call(self, operation: Call, node: Node) -> Value:
         operands = [self._operand(x, node) for x in operation.operands]
@@ -141,25 +159,43 @@ class Emitter:
             )
             raise refuse(node.op, node.line, advice) from error
 
-    def _control(self, node: Node) -> Sequence[Value]:
-        first, second = node.attrs["graphs"]
-        inputs = [self._value(x) for x in node.inputs]
+    def _shaped(self, loose: Sequence[Value], nodes: Sequence[Node]) -> list[Value]:
+        return [self._call(reshaped(x, node.shape), node) for x, node in zip(loose, nodes)]
+
+    def _control(self, node: Node) -> list[Value]:
+        inputs, likes = list(map(self._value, node.inputs)), node.attrs["graphs"][1].results
         self._results.append(((0,), INT32))
-        if node.op == "branch":
-            # Apple's compiler fails where both arms give a value that is computed outside them.
-            first = _copying(first, node.inputs[0], range(len(first.results)))
-            arms = [lambda _, arm=arm: self._block(arm, inputs[1:]) for arm in (first, second)]
-            return _mlir.branch(inputs[0], list(map(_type, second.results)), arms)
-        # The runtime overwrites what a loop carries in order, so `(a + 1, a)` would give `a + 1`
-        # twice. That can befall any value that has the type of an earlier one.
-        types = list(map(_type, second.results))
-        at_risk = [i for i, kind in enumerate(types) if kind in types[:i]]
-        second = _copying(second, constant(True), at_risk)
-        start, outer = inputs[: len(types)], inputs[len(types) :]
+        shapes = [self._value(_hidden_shape(x)) for x in likes]
+        build = self._branch if node.op == "branch" else self._loop
+        return self._shaped(build(*node.attrs["graphs"], inputs, shapes), likes)
+
+    def _branch(
+        self, first: Graph, second: Graph, inputs: Sequence[Value], shapes: Sequence[Value]
+    ) -> Sequence[Value]:
+        condition, *arguments = inputs
+        # The compiler fails if it finds that a result of both arms is computed outside them too.
+        where = "decomposable.broadcasting_where"
+        shapes = [_mlir.operation(where, [condition, x, x], x.type) for x in shapes]
+
+        def arm(graph: Graph, _: Any) -> list[Value]:
+            return list(map(_loose, self._block(graph, arguments), shapes, graph.results))
+
+        arms = [functools.partial(arm, graph) for graph in (first, second)]
+        return _mlir.branch(condition, list(map(_loose_type, first.results)), arms)
+
+    def _loop(
+        self, test: Graph, body: Graph, inputs: Sequence[Value], shapes: Sequence[Value]
+    ) -> Sequence[Value]:
+        carried = body.parameters[: len(body.results)]
+
+        def run(graph: Graph, carry: Sequence[Value]) -> list[Value]:
+            with self._scope():
+                return self._block(graph, [*self._shaped(carry, carried), *inputs[len(carried) :]])
+
         return _mlir.loop(
-            start,
-            lambda carry: self._block(first, [*carry, *outer]),
-            lambda carry: self._block(second, [*carry, *outer]),
+            list(map(_loose, inputs, shapes, carried)),
+            functools.partial(run, test),
+            lambda carry: list(map(_loose, run(body, carry), shapes, carried)),
         )
 
     def _norm(self, node: Node) -> Value:

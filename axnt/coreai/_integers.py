@@ -181,14 +181,21 @@ def _saturating_cast(x: Node, dtype: np.dtype) -> Node:
     return select(x >= beyond, limits.max, cast(inside, dtype))
 
 
+def _truncated(op: str, x: Node, y: Node) -> Node:
+    """Apple's compiler regroups its `divide` as if for floats, so that `x * 3 / 2` is `x * 1`."""
+    if op == "rem":
+        return apply(op, x, y)
+    return x // y if x.dtype.kind == "u" else (x - apply("rem", x, y)) // y
+
+
 def _division(op: str, x: Node, y: Node) -> Node:
     low, high = _range(y)
     if low > 0 or high < -1:
-        return apply(op, x, y)
+        return _truncated(op, x, y)
     is_zero = equal(y, 0)
     # The least integer over -1 overflows.
     is_negation = equal(y, -1) if low < 0 else constant(False)
-    result = apply(op, x, select(is_zero | is_negation, 1, y))
+    result = _truncated(op, x, select(is_zero | is_negation, 1, y))
     if op == "rem":
         return select(is_zero, x, result)
     return select(is_zero, -1, select(is_negation, -x, result))

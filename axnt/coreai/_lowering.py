@@ -1,10 +1,12 @@
 """Brings each graph down to what Core AI has, over the model's own inputs, outputs and buffers."""
 
+import collections
 import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from axnt._export.graph.node import (
+    BOOL,
     FLOAT32,
     INT32,
     Node,
@@ -20,7 +22,7 @@ from axnt._export.graph.node import (
     select,
 )
 from axnt._export.graph.numerics import is_float
-from axnt._export.graph.program import Graph, all_nodes, inline, rewrite, walk
+from axnt._export.graph.program import CONTROL, Graph, all_nodes, inline, rewrite, walk
 from axnt._export.graph.shapes import (
     cut,
     matmul,
@@ -159,6 +161,25 @@ def _with_state(name: str, program: Program, layout: Layout) -> Lowered:
     return Lowered(Graph([*used.values(), *inputs], results), list(used))
 
 
+def _unshared(graph: Graph, count: int) -> Graph:
+    """Apple's compiler makes each use of a value that is written to a buffer read that buffer.
+
+    It then aborts on a use inside a loop or a branch, and gets repeated outputs wrong.
+    """
+
+    def copy(x: Node) -> Node:
+        return Node("or" if x.dtype == BOOL else "max", [x, x], x.shape, x.dtype)
+
+    has_control = any(node.op in CONTROL for node in walk(graph.results))
+    olds, uses = graph.parameters[:count], collections.Counter(graph.results)
+    news = [
+        copy(new) if new is not old and (has_control or uses[new] > 1) else new
+        for old, new in zip(olds, graph.results)
+    ]
+    outputs = [copy(x) if x in olds else x for x in graph.results[count:]]
+    return Graph(graph.parameters, [*news, *outputs])
+
+
 def lower(program: Program, layout: Layout) -> dict[str, Lowered]:
     nodes = (node for graph in program.graphs.values() for node in all_nodes(graph))
     tables = {node.inputs[1] for node in nodes if node.op == "linear"}
@@ -167,5 +188,5 @@ def lower(program: Program, layout: Layout) -> dict[str, Lowered]:
         graph, buffers = _with_state(name, program, layout)
         graph = rewrite(expand(graph, _LACKING), functools.partial(_operation, tables))
         graph = store_constants(with_xla_integers(keep_codes(graph, {})))
-        lowered[name] = Lowered(graph, buffers)
+        lowered[name] = Lowered(_unshared(graph, len(buffers)), buffers)
     return lowered

@@ -41,7 +41,7 @@ InvalidOperation = ir.MLIRError
 
 @contextlib.contextmanager
 def new_module() -> Iterator[Any]:
-    """Leaving the block runs Apple's own rewrites, which also turn state into handles."""
+    """Leaving the block runs Apple's own rewrites."""
     # A known location would put the paths of this machine in the model.
     with authoring.Context(), authoring.DebugInfo.unknown().activate():
         module = authoring.Module.create()
@@ -122,10 +122,17 @@ def function(
     state: Collection[str] = (),
     **options: Any,
 ) -> Any:
-    """A buffer of the `state` is an input, and an output of the same name."""
-    graph = dialect.GraphOp(name, list(inputs.values()), [], **options)
+    """The buffers of the `state` come first among the inputs, and among the outputs."""
+    types = [dialect.HandleType.get(kind) if x in state else kind for x, kind in inputs.items()]
+    graph = dialect.GraphOp(name, types, [], **options)
     with graph.block:
-        graph.outputs_spec = list(zip(outputs, body(graph.arguments), strict=True))
+        arguments, count = list(graph.arguments), len(state)
+        reads = [dialect.read_handle(x, dialect.create_token()) for x in arguments[:count]]
+        results = list(body([*(old for old, _ in reads), *arguments[count:]]))
+        for i, (old, token) in enumerate(reads):
+            is_kept = results[i] == old
+            results[i] = token if is_kept else dialect.write_handle(arguments[i], results[i], token)
+        graph.outputs_spec = list(zip(outputs, results, strict=True))
     keys = ["coreai.name", "MutableBuffers.buffer_mutation"]
     graph.arg_attrs = [
         ir.DictAttr.get(dict.fromkeys(keys if x in state else keys[:1], ir.StringAttr.get(x)))

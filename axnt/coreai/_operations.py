@@ -26,7 +26,7 @@ from axnt.coreai._sizes import vector
 
 @dataclasses.dataclass
 class Call:
-    """An operation of Core AI's. An operand is a node, an array or another call.
+    """An operation of Core AI's. An operand is a node, an array, a value or a call.
 
     Attributes:
         attributes: As MLIR writes them.
@@ -75,7 +75,7 @@ def _negate(node: Node, x: Node) -> Call:
     return _broadcasting("mul", x, np.array(-1).astype(x.dtype))
 
 
-def _reshape(x: Node | Call, shape: Sequence[int]) -> Call:
+def reshaped(x: Any, shape: Sequence[int]) -> Call:
     if not is_symbolic(shape):
         return Call("reshape", [x, vector(shape)])
     # Apple's compiler moves a reshape past arithmetic, taking any two unknown sizes for equal.
@@ -84,7 +84,7 @@ def _reshape(x: Node | Call, shape: Sequence[int]) -> Call:
 
 
 def _shielded(x: Node) -> Node:
-    """As in `_reshape`, for an operand of a known shape, which any reshape before it can reach."""
+    """As in `reshaped`, for an operand of a known shape, which any reshape before it can reach."""
     if x.op in ("constant", "stored") or is_symbolic(x.shape) or 1 not in x.shape:
         return x
     return Node("reverse", [x], x.shape, x.dtype, axes=(x.shape.index(1),))
@@ -105,7 +105,7 @@ def _take(node: Node, x: Node, indices: Node, *, axis: int) -> Call:
     shape = resized(x.shape, axis, indices.size)
     operands = [x, _along(indices, shape, axis), np.int32(axis)]
     rows = Call("gather_along_axis", operands, shape=shape)
-    return rows if indices.ndim == 1 else _reshape(rows, node.shape)
+    return rows if indices.ndim == 1 else reshaped(rows, node.shape)
 
 
 def _is_run(indices: Node) -> bool:
@@ -173,7 +173,7 @@ _OTHERS: dict[str, Callable[..., Call]] = {
     "cast": lambda _, x, dtype: Call("cast", [x]),
     "widen": lambda _, x: Call("cast", [x]),
     "round_mantissa": lambda _, x, bits: Call("cast", [Call("cast", [x], dtype=jnp.bfloat16)]),
-    "reshape": lambda _, x, shape: _reshape(x, shape),
+    "reshape": lambda _, x, shape: reshaped(x, shape),
     "broadcast": lambda _, x, shape: Call("broadcast_to", [x, vector(shape, UINT32)]),
     "transpose": lambda _, x, order: Call("transpose", [x, vector(order, UINT32)]),
     "reverse": lambda _, x, axes: Call("reverse", [x, vector(axes)]),

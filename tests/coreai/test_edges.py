@@ -150,3 +150,15 @@ def test_a_branch_may_compute_nothing(path, choice):
         return lax.cond(p, lambda: x * y, lambda: y) + x * y, chosen
 
     assert_exact(path, fn, np.bool_(choice), np.float32([1, -2]), np.float32([-3, 4]))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8"])
+def test_integer_constants_are_not_regrouped(path, dtype):
+    binary = lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.shift_right_arithmetic
+    binary += (lambda x, y: lax.sub(y, x), lambda x, y: lax.div(y, x))
+    pairs = [np.array(pair).astype(dtype) for pair in [(3, 2), (64, -4)]]
+
+    def fn(x):
+        return [g(f(x, a), b) for f in binary for g in binary for a, b in pairs]
+
+    assert_exact(path, fn, edges(dtype))
