@@ -173,12 +173,16 @@ class Emitter:
         self, first: Graph, second: Graph, inputs: Sequence[Value], shapes: Sequence[Value]
     ) -> Sequence[Value]:
         condition, *arguments = inputs
-        # The compiler fails if it finds that a result of both arms is computed outside them too.
-        where = "decomposable.broadcasting_where"
-        shapes = [_mlir.operation(where, [condition, x, x], x.type) for x in shapes]
 
         def arm(graph: Graph, _: Any) -> list[Value]:
-            return list(map(_loose, self._block(graph, arguments), shapes, graph.results))
+            # The compiler merges arms that differ only in what they use from outside, and then
+            # always takes the first. So that one makes its own copy of each shape.
+            where = "decomposable.broadcasting_where"
+            own = [
+                _mlir.operation(where, [condition, x, x], x.type) if graph is first else x
+                for x in shapes
+            ]
+            return list(map(_loose, self._block(graph, arguments), own, graph.results))
 
         arms = [functools.partial(arm, graph) for graph in (first, second)]
         return _mlir.branch(condition, list(map(_loose_type, first.results)), arms)

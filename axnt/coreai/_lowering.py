@@ -1,6 +1,5 @@
 """Brings each graph down to what Core AI has, over the model's own inputs, outputs and buffers."""
 
-import collections
 import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -164,20 +163,16 @@ def _with_state(name: str, program: Program, layout: Layout) -> Lowered:
 def _unshared(graph: Graph, count: int) -> Graph:
     """Apple's compiler makes each use of a value that is written to a buffer read that buffer.
 
-    It then aborts on a use inside a loop or a branch, and gets repeated outputs wrong.
+    It then aborts on a use inside a loop or a branch. So such a function writes copies.
     """
 
     def copy(x: Node) -> Node:
         return Node("or" if x.dtype == BOOL else "max", [x, x], x.shape, x.dtype)
 
     has_control = any(node.op in CONTROL for node in walk(graph.results))
-    olds, uses = graph.parameters[:count], collections.Counter(graph.results)
-    news = [
-        copy(new) if new is not old and (has_control or uses[new] > 1) else new
-        for old, new in zip(olds, graph.results)
-    ]
-    outputs = [copy(x) if x in olds else x for x in graph.results[count:]]
-    return Graph(graph.parameters, [*news, *outputs])
+    pairs = zip(graph.parameters[:count], graph.results)
+    news = [copy(new) if has_control and new is not old else new for old, new in pairs]
+    return Graph(graph.parameters, [*news, *graph.results[count:]])
 
 
 def lower(program: Program, layout: Layout) -> dict[str, Lowered]:

@@ -141,13 +141,14 @@ def test_a_loop_may_pass_on_what_it_carries(path):
 
 
 @pytest.mark.parametrize("choice", [False, True])
-def test_a_branch_may_compute_nothing(path, choice):
+def test_the_arms_of_a_branch_may_be_empty_or_alike(path, choice):
     def fn(p, x, y):
         arms = [(x, y), (x, 2.0), (1.0, 2.0), (x > 0, y > 0)]
         chosen = [
             lax.cond(p, lambda a=a: jnp.full(2, a), lambda b=b: jnp.full(2, b)) for a, b in arms
         ]
-        return lax.cond(p, lambda: x * y, lambda: y) + x * y, chosen
+        alike = lax.cond(p, lambda: x * 2, lambda: y * 3)
+        return lax.cond(p, lambda: x * y, lambda: y) + x * y, alike, chosen
 
     assert_exact(path, fn, np.bool_(choice), np.float32([1, -2]), np.float32([-3, 4]))
 
