@@ -1,6 +1,5 @@
 """JAX's side of a verification."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from axnt._export.expanded import expanded
 from axnt._export.signature import Path
 from axnt._export.step import Step
 from axnt._tracing import jax_internals
@@ -19,7 +19,9 @@ from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import plain
 
 _MOST_TURNS = 1000
-_SHAKES = 4
+_SHAKES = 5
+_LARGEST_DRAW = 2**16
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 # What jumps when a float operand moves a little.
 _DECISIONS = frozenset(
     ["argmax", "argmin", "top_k", "sort", "lt", "le", "gt", "ge", "floor", "ceil", "round"]
@@ -31,15 +33,23 @@ class Outcome(NamedTuple):
     outputs: Sequence[Any]
 
 
+@jax.jit
+def _scaled(x: Any, *noises: Any) -> Any:
+    return (x * (1 + sum(noises))).astype(x.dtype)
+
+
 def _shaken(tree: Any, size: float, seed: int) -> Any:
-    """Moves each float by up to `size` of itself. The opposite `size` moves it the other way."""
+    """Moves each float by about `size` of itself. The opposite `size` moves it the other way."""
     generator = np.random.default_rng(seed)
 
     def shake(x: Any) -> Any:
         if not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
-        noise = generator.random(x.shape, np.float32) * (2 * size) - size
-        return (np.asarray(x) * (1 + noise)).astype(x.dtype)
+        # Noise for each row and each column is as good for a large array, and quick to draw.
+        shapes = [(*x.shape[:-1], 1), x.shape[-1:]] if x.size > _LARGEST_DRAW else [x.shape]
+        return _scaled(
+            x, *(generator.uniform(-1, 1, shape).astype(np.float32) * size for shape in shapes)
+        )
 
     return jax.tree.map(shake, tree)
 
@@ -53,9 +63,7 @@ class _Conditions(NamedTuple):
 def _run(jaxpr: Any, operands: Sequence[Any], conditions: _Conditions) -> tuple[list[Any], Any]:
     trace = _Conditioned()
     trace.conditions = conditions
-    results = trace.call(
-        lambda *args: jax_internals.evaluate(jaxpr, args), list(map(plain, operands))
-    )
+    results = trace.call(lambda *args: jax_internals.evaluate(jaxpr, args), operands)
     return results, trace.conditions
 
 
@@ -67,8 +75,11 @@ class _Conditioned(Interpreter):
         return is_shaken or primitive in _control_flow.PRIMITIVES
 
     def dispatch(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
+        if not self.intercepts(primitive):
+            return super().dispatch(primitive, operands, params)
         if primitive.name in _DECISIONS:
-            return primitive.bind(self._noisy(operands[0]), *operands[1:], **params)
+            first, *others = map(plain, operands)
+            return primitive.bind(self._noisy(first), *others, **params)
         if primitive is primitives.while_p:
             return self._while(operands, params)
         results, self.conditions = _control_flow.rebuild(
@@ -100,6 +111,7 @@ class _Conditioned(Interpreter):
             new, conditions = _run(
                 params["body_jaxpr"], [*operands[split:start], *carry], conditions
             )
+            new = list(map(plain, new))
             if lanes.ndim:  # Under `vmap`, a lane that has ended stands still.
                 masks = [jnp.expand_dims(lanes, range(lanes.ndim, x.ndim)) for x in new]
                 new = list(map(jnp.where, masks, new, carry))
@@ -107,7 +119,7 @@ class _Conditioned(Interpreter):
             return new, conditions._replace(most_turns=most_turns), turns + 1
 
         results, self.conditions, _ = lax.while_loop(
-            goes_on, turn, (operands[start:], self.conditions, 0)
+            goes_on, turn, (list(map(plain, operands[start:])), self.conditions, 0)
         )
         return results
 
@@ -120,8 +132,15 @@ class Reference:
         leaves = enumerate(step.start.items(), len(step.weights))
         self._positions = {path: i for i, (path, _) in leaves}
         given = dict(enumerate([*step.weights, *step.start.values()]))
-        self._arguments = jax.device_put(given | step.quantised)
-        self._compiled = jax.jit(functools.partial(_run, step.jaxpr))
+        self._arguments = jax.device_put(given)
+        for i, x in (dict(enumerate(step.weights)) | step.quantised).items():
+            self._arguments[i] = expanded(x)
+
+        def run(arguments: list[Any], conditions: _Conditions) -> tuple[list[Any], _Conditions]:
+            results, conditions = _run(step.jaxpr, arguments, conditions)
+            return list(map(plain, results)), conditions
+
+        self._compiled = jax.jit(run, compiler_options=_QUICK_TO_COMPILE)
 
     def __call__(
         self, state: Mapping[Path, Any], inputs: Sequence[Any], may_hang: bool
@@ -155,6 +174,7 @@ class Reference:
         }
         for seed, sign in itertools.product(range(_SHAKES), (1, -1)):
             moved, moved_inputs = _shaken((movable, inputs), sign * size, seed)
-            conditions = _Conditions(_MOST_TURNS, (sign * size, seed))
+            # Shaking decisions needs another compilation, so the first pair does without.
+            conditions = _Conditions(_MOST_TURNS, (sign * size, seed) if seed else None)
             if outcome := self._call(arguments | moved, moved_inputs, conditions):
                 yield outcome

@@ -10,6 +10,7 @@ from jax.extend.core import Var
 
 from axnt._export import inlining
 from axnt._export.entry import EntryPoint
+from axnt._export.expanded import MOVES
 from axnt._export.graph.program import Graph
 from axnt._export.quantised import Quantised
 from axnt._export.refusals import UnsupportedError
@@ -71,11 +72,10 @@ class Step:
     @functools.cached_property
     def coarsest_float(self) -> str:
         """The least precise dtype that the program computes in. Moving one does not count."""
-        moves = ("transpose", "reshape", "squeeze", "slice", "gather", "broadcast_in_dim")
         results = (
             x
             for e in inlining.equations(self.jaxpr)
-            if e.primitive.name not in moves
+            if e.primitive.name not in MOVES
             for x in e.outvars
         )
         dtypes = {str(getattr(x.aval, "dtype", "")) for x in results}

@@ -125,16 +125,20 @@ class _Checker:
             self.errors.append(max(errors, default=0.0))
             return
 
-        shaken = [
-            tensors(each) for each in reference.neighbours(self.state, call.inputs, bar.rounding)
-        ]
-        for i in failing:
-            if not is_within_spread(actual[i], expected[i], [each[i] for each in shaken], bar):
-                size = f" (error {errors[i]:.1e}, tolerance {bar.tolerance:.1e})"
-                raise VerificationError(
-                    f"{names[i]} {describe_worst(actual[i], expected[i])}"
-                    f"{size if errors[i] < np.inf else ''}.{self.departure(step, call, before, i)}"
-                )
+        spreads: dict[int, list[np.ndarray]] = {i: [] for i in failing}
+        for neighbour in map(tensors, reference.neighbours(self.state, call.inputs, bar.rounding)):
+            for i, seen in list(spreads.items()):
+                seen.append(neighbour[i])
+                if is_within_spread(actual[i], expected[i], seen, bar):
+                    del spreads[i]
+            if not spreads:
+                break
+        for i in spreads:
+            size = f" (error {errors[i]:.1e}, tolerance {bar.tolerance:.1e})"
+            raise VerificationError(
+                f"{names[i]} {describe_worst(actual[i], expected[i])}"
+                f"{size if errors[i] < np.inf else ''}.{self.departure(step, call, before, i)}"
+            )
         # Both sides are right, so JAX goes on from where the package is.
         self.state |= {path: ours.state[path] for path in before}
         self.errors.append(None)

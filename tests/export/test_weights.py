@@ -59,6 +59,15 @@ def test_quantising_at_export(weights, bytes_each, loss, dtype, path):
     assert loss / 20 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < loss
 
 
+@pytest.mark.parametrize("layers", [2, 40])
+def test_a_quantised_stack_of_bfloat16_layers_meets_the_float32_bar(layers, path):
+    stack = jnp.asarray(normal(layers, 32, 32, scale=0.2), jnp.bfloat16)
+    fn = lambda x: lax.scan(lambda h, w: (jnp.tanh(h @ w + x), None), x, stack)[0]  # noqa: E731
+    report, _ = export_pure(fn, normal(32), path=path, weights="int4")
+    assert COMPRESSED in counts(path) and not report.verification.unstable_steps
+    assert report.verification.largest_error < 1e-4
+
+
 def test_tables_are_left_exact(path):
     angles = np.outer(np.arange(256), np.linspace(0.01, 1, 32))
     cosine, kernel = np.cos(angles).astype(np.float32), normal(32, 32, 3)
