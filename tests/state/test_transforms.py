@@ -176,7 +176,7 @@ def test_vmap_allows_a_write_that_is_the_same_across_the_batch(wrap):
     ],
 )
 def test_vmap_refuses_a_write_that_differs(wrap, fn):
-    message = r"'(h|count)' is written at .*test_transforms.py.*managed\(.*jax.vmap"
+    message = r"'(h|count)' is written at .*(blocks|test_transforms).py.*managed\(.*jax.vmap"
     raises_each_time(ValueError, message, wrap(implicit(jax.vmap(fn))), None, xs)
 
 
