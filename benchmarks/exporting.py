@@ -24,6 +24,7 @@ CONTEXTS = {GPT2: 1024, SMOLLM: 2048}
 
 
 def through_pytorch(path, model, weights=None):
+    import coremltools  # noqa: F401
     import torch_route
 
     kind = torch_route.GPT2 if model == GPT2 else torch_route.Llama
@@ -64,7 +65,11 @@ def many_states(path, count):
 
 
 def work(job, path, options):
-    run = globals()[job](path, **json.loads(options))
+    report_cost(globals()[job](path, **json.loads(options)))
+
+
+def report_cost(run):
+    """Prints the seconds that `run` takes, and this process's peak memory in GB."""
     start = time.perf_counter()
     run()
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

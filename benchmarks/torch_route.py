@@ -8,7 +8,6 @@ It is float32 until coremltools narrows it, since the norms of a float16 model f
 import json
 from pathlib import Path
 
-import coremltools as ct
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
@@ -121,6 +120,8 @@ class Llama(Decoder):
 
 
 def export(model, path, int4):
+    import coremltools as ct  # Not at the top: the route to Core AI has no use for it.
+
     example = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
     with torch.no_grad():
         traced = torch.jit.trace(model.eval(), example, check_trace=False)

@@ -1,4 +1,4 @@
-"""Generates text with GPT-2, whose KV caches axnt holds, and exports it to Core ML.
+"""Generates text with GPT-2, whose KV caches axnt holds, and exports it.
 
 python export/gpt2.py "The capital of France is" --out gpt2.mlpackage
 """

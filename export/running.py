@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,15 +20,14 @@ Help = argparse.RawDescriptionHelpFormatter
 
 def target(path: str | Path) -> ModuleType:
     """The module that writes and loads files of this kind."""
-    if Path(path).suffix != ".mlpackage":
-        raise ValueError(f"{path} must end in .mlpackage.")
-    from axnt import coreml
-
-    return coreml
+    modules = {".mlpackage": "axnt.coreml", ".aimodel": "axnt.coreai"}
+    if Path(path).suffix not in modules:
+        raise ValueError(f"{path} must end in .mlpackage or .aimodel.")
+    return importlib.import_module(modules[Path(path).suffix])
 
 
 def add_export_options(parser: argparse.ArgumentParser, weights: bool = True) -> None:
-    parser.add_argument("--out", help="save the model as this .mlpackage")
+    parser.add_argument("--out", help="save the model as this .mlpackage or .aimodel")
     parser.add_argument("--precision", choices=["float16"], help="the default is JAX's own")
     if weights:
         parser.add_argument("--weights", choices=["int8", "int4"], help="quantise the weights")

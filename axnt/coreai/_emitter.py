@@ -163,11 +163,12 @@ class Emitter:
         return [self._call(reshaped(x, node.shape), node) for x, node in zip(loose, nodes)]
 
     def _control(self, node: Node) -> list[Value]:
-        inputs, likes = list(map(self._value, node.inputs)), node.attrs["graphs"][1].results
+        first, second = node.attrs["graphs"]
+        inputs = list(map(self._value, node.inputs))
         self._results.append(((0,), INT32))
-        shapes = [self._value(_hidden_shape(x)) for x in likes]
+        shapes = [self._value(_hidden_shape(x)) for x in second.results]
         build = self._branch if node.op == "branch" else self._loop
-        return self._shaped(build(*node.attrs["graphs"], inputs, shapes), likes)
+        return self._shaped(build(first, second, inputs, shapes), second.results)
 
     def _branch(
         self, first: Graph, second: Graph, inputs: Sequence[Value], shapes: Sequence[Value]

@@ -10,7 +10,7 @@ import pytest
 from coreai.authoring import AIModelAsset
 from export.sweep_cases import CASES
 from jax import lax
-from support import ROOT, assert_close
+from support import ROOT, assert_close, finish, start_python
 
 import axnt
 from axnt import State, coreai, implicit, restores
@@ -270,3 +270,8 @@ def test_layout_1_still_opens():
     assert_close(model.predict({}, "peek")["output"], 3 * (1 + 4 * x))
     inner = State(seen=True, total=1 + 4 * x)
     assert_close(model.state, State(count=4, inner=inner, last=x, **fixed))
+
+
+def test_a_script_writes_this_format_when_its_path_says_so(path):
+    printed = finish(start_python("export/audio.py", "--out", path, "--frames", 40))
+    assert "On the whole stream: matches JAX over 40 steps (run by Core AI's runtime" in printed
