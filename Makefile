@@ -54,6 +54,15 @@ $(VENV)-peers/.peers: $(VENV)/.dev
 		$$($(BIN)/pip freeze | grep -iE '^(unxt|quaxed|quax.blocks)==')
 	touch $@
 
-bench: $(VENV)-peers/.peers
+# PyTorch stays out of the other environments. Both of Apple's converters need Python 3.11 here.
+$(VENV)-torch/.torch:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 "coremltools>=9.0,<10" coreai-torch==0.4.3 \
+		huggingface-hub safetensors
+	touch $@
+
+bench: $(VENV)-peers/.peers $(VENV)-torch/.torch
 	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python --plot docs/step_time.png
-	$(BIN)/python benchmarks/exporting.py
+	$(BIN)/python benchmarks/exporting.py --peers $(VENV)-torch/bin/python
+	$(BIN)/python benchmarks/coreai_export.py --peers $(VENV)-torch/bin/python
+	$(BIN)/python benchmarks/language_model.py

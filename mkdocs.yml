@@ -6,7 +6,9 @@ nav:
   - Transforms: transforms.md
   - Export: export.md
   - Recipes: recipes.md
+  - Real models: models.md
   - Core ML: coreml.md
+  - Core AI: coreai.md
   - quax: quax.md
   - hijax: hijax.md
   - Errors: errors.md

@@ -6,6 +6,8 @@ import pytest
 # JAX_CHECK_TRACER_LEAKS turns some of JAX's caches off, so CI runs the tests with and without it.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Most tests spend their time compiling small programs, and this saves a third of it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(autouse=True)

@@ -44,6 +44,8 @@ def check(fn, inputs, path, precision, target, seed=0, verify=True):
     if path.suffix == ".mlpackage":
         assert importlib.import_module("coreml.device_patterns").faults(path) == []
     model, reference, wrong = target.load(path), jax.jit(fn), {}
+    if "F16_F16_F32" in str(jax.make_jaxpr(fn)(*example)):
+        reference = fn  # jax 0.10 has this product on the CPU only outside `jit`.
     is_coarse = precision is not None or model._layout.uses_float16
     for style in STYLES:
         arrays = [draw(each, generator, style) for each in inputs]
