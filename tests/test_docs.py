@@ -22,6 +22,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
     monkeypatch.chdir(tmp_path)
+    if page.name == "coreai.md":
+        pytest.importorskip("coreai.authoring")
     for block in blocks(page):
         # Flax does not import on the newest JAX, so these libraries are only beside the oldest.
         libraries = re.findall(r"^(?:from|import) (flax|haiku)", block, re.M)
@@ -34,7 +36,9 @@ def test_each_documented_message_is_in_the_source():
     nodes = (n for p in (ROOT / "axnt").rglob("*.py") for n in ast.walk(ast.parse(p.read_text())))
     text = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quotes = [
-        q for p in ROOT.glob("docs/*errors.md") for q in re.findall(r"^> .*", p.read_text(), re.M)
+        quote
+        for page in [*ROOT.glob("docs/*errors.md"), ROOT / "docs/coreai.md"]
+        for quote in re.findall(r"^> .*", page.read_text(), re.M)
     ]
     fragments = re.findall(r"`(.+?)`", "".join(quotes))
     assert len(fragments) > 50
