@@ -57,7 +57,7 @@ def _scan(
     if settler.changed:
         return [], extra
     start = settler.apply("carry", init), extra
-    count = None if jax.tree.leaves(xs) else length  # JAX takes a symbolic one only from `xs`.
+    count = None if jax.export.is_symbolic_dim(length) else length  # JAX takes that from `xs`.
     (carry, final), ys = lax.scan(
         body, start, xs, count, reverse=params["reverse"], unroll=params["unroll"]
     )

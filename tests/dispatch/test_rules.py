@@ -322,12 +322,13 @@ def test_tracer_that_escapes_is_refused():
 
 def test_imports_change_nothing_for_plain_arrays():
     code = """
-import quax
+import sys, quax
 from quax import _registry
-print(_registry.version())
+before = _registry.version()
+print(sum(".examples." in name for name in sys.modules))
 for name in [*quax.examples.__all__, "hijax"]:
     getattr(quax.examples, name)
-print(_registry.version() > 0, len(_registry.primitives_with_plain_rules()))
+print(_registry.version() > before, len(_registry.primitives_with_plain_rules()))
 """
     assert run_python(code).split() == ["0", "True", "0"]
 
