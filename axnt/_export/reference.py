@@ -133,8 +133,8 @@ class Reference:
         self._positions = {path: i for i, (path, _) in leaves}
         given = dict(enumerate([*step.weights, *step.start.values()]))
         self._arguments = jax.device_put(given)
-        for i, x in (dict(enumerate(step.weights)) | step.quantised).items():
-            self._arguments[i] = expanded(x)
+        for i in {*range(len(step.weights)), *step.quantised}:
+            self._arguments[i] = expanded(step.quantised[i]() if i in step.quantised else given[i])
 
         def run(arguments: list[Any], conditions: _Conditions) -> tuple[list[Any], _Conditions]:
             results, conditions = _run(step.jaxpr, arguments, conditions)

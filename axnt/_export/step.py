@@ -1,7 +1,7 @@
 """A traced step: its flat jaxpr, its weights, and what it does with each leaf of the state."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ class Step:
         changed: The leaves of the state that it may change.
         used: Those that it reads or changes.
         graph: Once it has been read, its graph.
-        quantised: The arguments of `jaxpr` that `weights=` has replaced, by position.
+        quantised: Makes each argument of `jaxpr` that `weights=` has replaced, by position.
     """
 
     def __init__(self, entry: EntryPoint, given: Any) -> None:
@@ -44,7 +44,7 @@ class Step:
         self.outputs = [Tensor.of(n, x, "Output") for n, x in zip(entry.output_names, results)]
         self.changed, self.used = self._usage()
         self.graph: Graph | None = None
-        self.quantised: dict[int, Quantised] = {}
+        self.quantised: dict[int, Callable[[], Quantised]] = {}
 
     def _usage(self) -> tuple[set[Path], set[Path]]:
         before = dict(zip(self.start, self.jaxpr.invars[len(self.weights) :]))

@@ -46,16 +46,32 @@ def _as_node(x: Value, dtype: Any) -> Node:
     return apply("round_mantissa", x, bits=BFLOAT16_MANTISSA) if is_unrounded else x
 
 
+def _in_nibbles(codes: np.ndarray, name: Sequence[str] | None) -> Node:
+    """Holds 4-bit codes two to a byte until they are written. For SmolLM2 that saves 67 MB."""
+    first, second = codes.reshape(2, -1)
+    pairs = _weight(first << 4 | second & 15, name)
+    halves = [apply("shift_right_signed", x, 4) for x in (pairs, apply("shift_left", pairs, 4))]
+    return reshape(concat(halves, 0), codes.shape)
+
+
 def _compressed(weight: Node, axis: int, weights: str) -> Node:
-    codes, scales = quantise_array(weight.attrs["value"], *QUANTISATIONS[weights], axis)
+    bits, block = QUANTISATIONS[weights]
+    codes, scales = quantise_array(weight.attrs["value"], bits, block, axis)
     name = weight.attrs["name"]
-    return dequantise(_weight(codes, name), _weight(scales, name and (*name, "scales")))
+    hold = _in_nibbles if bits == 4 and codes.size % 2 == 0 else _weight
+    return dequantise(hold(codes, name), _weight(scales, name and (*name, "scales")))
+
+
+def _as_quantised(compressed: Node, bits: int, dtype: np.dtype) -> Quantised:
+    codes, scales = (jnp.asarray(value_of(x)) for x in compressed.inputs[:2])
+    return Quantised(codes, scales, bits, dtype)
 
 
 def _quantise(
     step: Step, graph: Graph, sources: Mapping[Node, int], weights: str
 ) -> dict[Node, Node]:
     """Gives what replaces each weight, and has JAX's side of the step use the same."""
+    bits, _ = QUANTISATIONS[weights]
     replaced = {}
     for node, axis in product_weights(graph).items():
         if node in sources and node.size >= _SMALLEST_QUANTISED:
@@ -64,11 +80,9 @@ def _quantise(
             replaced[node] = with_dtype(
                 compressed, node.dtype if node.dtype.kind == "f" else FLOAT32
             )
-            codes: Any
-            scales: Any
-            codes, scales = map(value_of, compressed.inputs[:2])
-            bits, _ = QUANTISATIONS[weights]
-            step.quantised[sources[node]] = Quantised(codes, scales, bits, node.dtype)
+            step.quantised[sources[node]] = functools.partial(
+                _as_quantised, compressed, bits, node.dtype
+            )
     return replaced
 
 

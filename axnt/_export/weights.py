@@ -4,6 +4,18 @@ import hashlib
 
 import numpy as np
 
+_BAND = 128
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """In C order. A transposed matrix is copied in bands, which keep to the cache."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return np.require(array, requirements="C")
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _BAND):
+        copy[:, start : start + _BAND] = array[:, start : start + _BAND]
+    return copy
+
 
 def fingerprint(array: np.ndarray) -> str:
     """Equal for equal arrays, so that a package holds them once."""

@@ -9,7 +9,7 @@ from axnt._export.graph.node import Node
 from axnt._export.graph.numerics import repeated
 from axnt._export.graph.program import value_of
 from axnt._export.passes.constants import name_of
-from axnt._export.weights import fingerprint
+from axnt._export.weights import contiguous, fingerprint
 from axnt._names import tensor_names
 from axnt.coreai import _mlir
 
@@ -41,7 +41,7 @@ class Constants:
     def _data(self, array: np.ndarray, source: Node) -> Any:
         if array.size <= _LARGEST_INLINE and array.dtype not in _mlir.NIBBLES:
             return _mlir.inline_data(array)
-        array = np.ascontiguousarray(array)
+        array = contiguous(array)
         if (identity := fingerprint(array)) not in self._by_content:
             (name,) = tensor_names([name_of(source) or ["constant"]])
             self._by_content[identity] = _mlir.named_data(array, name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axnt._export.weights import fingerprint
+from axnt._export.weights import contiguous, fingerprint
 from axnt.coreml._tools import ct
 
 # isort: split
@@ -59,7 +59,7 @@ class WeightFiles(MILProtoExporter):
         """Gives the variable that `define` makes. All functions share equal values."""
         if key in self._known:
             return define(self._known[key])
-        array = np.require(compute(), requirements="C").view()
+        array = contiguous(compute()).view()
         array.flags.writeable = False  # Operations share it, and coremltools writes into some.
         is_large = array.size > _LARGEST_KEPT
         stand_in = np.broadcast_to(np.zeros((), array.dtype), array.shape) if is_large else array
