@@ -32,7 +32,7 @@ def _remainder(x: ndarray, y: ndarray) -> ndarray:
 def _shift(shift: np.ufunc, kind: str) -> Callable[..., ndarray]:
     def apply(x: ndarray, amount: ndarray) -> ndarray:
         dtype = f"{kind}{x.itemsize}"
-        return shift(x.astype(dtype), amount.astype(dtype))
+        return shift(x.view(dtype), amount.astype(dtype))
 
     return apply
 
