@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from axnt._export.entry import unpacked
 from axnt._export.signature import (
@@ -71,7 +72,7 @@ def _checked(role: str, tensor: Tensor, given: Any, sizes: dict[str, int]) -> np
     if dtype is None or jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         fits = str(array.dtype) == tensor.dtype
     else:
-        kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+        kinds: list[DTypeLike] = [jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
         rank = max(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind) or i == 1)
         fits = any(jnp.issubdtype(array.dtype, kind) for kind in kinds[: rank + 1])
     if not fits:

@@ -117,7 +117,7 @@ def _is_run(indices: Node) -> bool:
     return (
         indices.size == 1
         or indices.op == "iota"
-        or (values is not None and (np.diff(values) == 1).all())
+        or (values is not None and bool((np.diff(values) == 1).all()))
     )
 
 
