@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from axnt._accessors import Accessors
+from axnt._python.stack import call_with_room
 from axnt._python.wrappers import bound_count, layers, signature_of, supports_descriptors
 from axnt._state.packing import PackedState, repack, unpack
 from axnt._state.slots import Slot
@@ -106,13 +107,17 @@ class Boundary(Accessors, Generic[P, R]):
                 f"{self} is missing {self.argname!r}. Pass the state first, or None to start from "
                 "the defaults. If this is a `@managed` child in another step, pass `...`."
             )
-        return args[self.position], args[: self.position] + args[self.position + 1 :]
+        return (args[1], args[:1] + args[2:]) if self.position else (args[0], args[1:])
 
     def _run(self, given: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[State, Any]:
+        state = given if isinstance(given, State) else as_state(given)
+        interpreter = BoundaryInterpreter()
+        is_traced = not jax_internals.is_eager(interpreter.parent_trace)
         try:
-            state, result, slots = BoundaryInterpreter().step(
-                as_state(given), self.fn, args, kwargs
-            )
+            if is_traced and current.scope is None:
+                state, result, slots = call_with_room(interpreter.step, state, self.fn, args, kwargs)
+            else:
+                state, result, slots = interpreter.step(state, self.fn, args, kwargs)
         except RecursionError as error:
             if current.scope is not None:
                 raise
@@ -125,7 +130,7 @@ class Boundary(Accessors, Generic[P, R]):
             _other_quax.add_note(error, (given, args, kwargs))
             raise
         self._history.note(slots)
-        if not jax_internals.is_eager(jax_internals.current_trace()):
+        if is_traced:
             self._history.note_export(given, state, self.position, (args, kwargs))
         return state, result
 

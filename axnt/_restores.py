@@ -15,7 +15,7 @@ from axnt._python.sites import Site, call_site, definition
 from axnt._python.wrappers import is_transform, layers, signature_of, supports_descriptors
 from axnt._state.declarations import Declaration
 from axnt._state.random_keys import STREAM
-from axnt._state.slots import Leaves, Slot
+from axnt._state.slots import Leaves, Slot, unflatten_all
 from axnt._tracing import jax_internals, stale_traces
 from axnt._tracing.routes import route_from
 from axnt._tracing.scopes import Update
@@ -69,8 +69,6 @@ def _innermost(fn: Callable[..., Any], keys: Sequence[str]) -> Any:
 
 
 def _update(slot: Slot, old: Leaves, value: Any, site: Site) -> Update:
-    if type(value) is jax_internals.ArrayImpl and slot.fits(value):  # As in most eager steps.
-        return slot, site, None if value is old[0] else [value]
     if value is MISSING:
         raise NameError(f"State {slot} was deleted at {site}. Assign it instead.")
     leaves, written = slot.flatten(value, site), None
@@ -96,11 +94,11 @@ class Block:
         self.code = self.inner.__code__
         self.defines_functions = any(nested_code(self.code))
         self.has_initialisers = any(each.is_initialiser for each in declared.values())
-        self._fixed_slots: dict[bool, list[Slot]] = {}
+        self.fixed_slots: dict[bool, list[Slot]] = {}  # By whether x64 is enabled.
 
     def __getstate__(self) -> dict[str, Any]:
         # cloudpickle gives the function new globals, in which the variables have to be found anew.
-        state = {**vars(self), "_fixed_slots": {}}
+        state = {**vars(self), "fixed_slots": {}}
         state.pop("variables", None)
         return state
 
@@ -113,11 +111,9 @@ class Block:
         return variables
 
     def slots(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Slot]:
-        slots = self._fixed_slots.get(x64 := jax.enable_x64.value)
-        if slots is None:
-            slots = [each.get(args, kwargs) for each in self.declared.values()]
-            if not self.has_initialisers:
-                self._fixed_slots[x64] = slots
+        slots = [each.get(args, kwargs) for each in self.declared.values()]
+        if not self.has_initialisers:
+            self.fixed_slots[jax.enable_x64.value] = slots
         return slots
 
 
@@ -126,15 +122,15 @@ def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Cal
 
     @functools.wraps(fn)
     def restoring(*args: Any, **kwargs: Any) -> Any:
-        slots, site = block.slots(args, kwargs), call_site(sys._getframe(1), block.callee)
+        slots = block.fixed_slots.get(jax.enable_x64.value) or block.slots(args, kwargs)
+        site = call_site(sys._getframe(1), block.callee)
         route = route_from(jax_internals.current_trace())
         before = route.read(slots, site)
-        values = [*map(Slot.unflatten, slots, before)]
-        call = Call(sys._getframe(), jax_internals.current_trace())
+        values = unflatten_all(slots, before)
+        call = Call(sys._getframe(), block.variables, values)
         call.code = block.code
         if block.defines_functions:
             call.code = block.inner.__code__ = tagged(block.code, call)
-        call.bind(block.variables, values)
         try:
             result = fn(*args, **kwargs)
         except Exception as error:
@@ -146,9 +142,13 @@ def _wrap(fn: Callable[..., Any], declared: dict[str, Declaration[Slot]]) -> Cal
                 block.inner.__code__ = block.code
             if stale_traces.pending.any:
                 stale_traces.evict()
-        updates = []
+        updates: list[Update] = []
         for i, slot in enumerate(slots):
-            updates.append(_update(slot, before[i], after[i], site))
+            old, new = before[i], after[i]
+            if type(new) is jax_internals.ArrayImpl and new.aval is slot.last_fit:
+                updates.append((slot, site, None if new is old[0] else [new]))
+            else:
+                updates.append(_update(slot, old, new, site))
         route.commit(updates)
         return result
 

@@ -56,12 +56,17 @@ class Binding(str):
     variable: Variable
 
     def __eq__(self, other: object) -> bool:
+        call = self.call
+        if (  # The block's own body, outside any transform of its own: nearly every use.
+            other is self.variable.name
+            and call is _running.call
+            and _frame(1).f_code is call.code
+            and current_trace() is call.trace
+        ):
+            return True
         if type(other) is not str:
             return self is other
-        call, variable, user = self.call, self.variable, _frame(1)
-        is_own_body = user.f_code is call.code and call is _running.call
-        if is_own_body and other is variable.name and current_trace() is call.trace:
-            return True
+        variable, user = self.variable, _frame(1)
         if other != variable.name or _meant(variable, user) is not self:
             return False
         if call is not _NO_CALL and current_trace() is not call.trace:
@@ -70,28 +75,28 @@ class Binding(str):
 
 
 class Call:
-    """One call of a block, which binds its keys while it runs."""
+    """One call of a block. Its keys are bound from its creation until `release`."""
 
     __slots__ = ("bindings", "caller", "code", "frame", "lent", "thread", "trace")
 
-    def __init__(self, frame: FrameType | None, trace: Any) -> None:
-        self.frame, self.trace, self.thread = frame, trace, threading.get_ident()
-        self.caller: Call | None = _running.call
+    def __init__(
+        self, frame: FrameType | None, variables: Sequence[Variable], values: Sequence[Any]
+    ) -> None:
+        self.frame, self.trace, self.thread = frame, current_trace(), threading.get_ident()
         self.code: CodeType | None = None
         self.bindings: dict[Variable, Binding] = {}
         # For each trace that is open inside this call: the leaves of each key as it began.
         self.lent: dict[int, list[tuple[str, Any, list[Any]]]] = {}
-
-    def bind(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
         with _lock:
             for i, variable in enumerate(variables):
-                has_own = variable.outside is not None or variable.name in variable.namespace
-                if has_own and not variable.users:
+                namespace, name = variable.namespace, variable.name
+                if not variable.users and (variable.outside is not None or name in namespace):
                     _set_aside(variable)
                 variable.users += 1
-                binding = self.bindings[variable] = Binding(variable.name)
+                binding = self.bindings[variable] = Binding(name)
                 binding.call, binding.variable = self, variable
-                variable.namespace[binding] = values[i]
+                namespace[binding] = values[i]
+        self.caller: Call | None = _running.call
         _running.call = self
 
     def release(self) -> list[Any]:
@@ -120,7 +125,8 @@ class _Running(threading.local):
 
 
 _running = _Running()
-_NO_CALL = Call(None, None)
+_NO_CALL = Call(None, (), ())
+_NO_CALL.release()
 
 
 def _set_aside(variable: Variable) -> None:

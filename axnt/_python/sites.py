@@ -49,6 +49,6 @@ def definition(fn: Any) -> str:
 
 def call_site(frame: FrameType, callee: str) -> Site:
     """The user's line that is running in `frame`, or else nearest below it."""
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+    while (filename := frame.f_code.co_filename).startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
-    return _new_tuple(Site, (frame.f_code.co_filename, frame.f_lineno, callee))
+    return _new_tuple(Site, (filename, frame.f_lineno, callee))

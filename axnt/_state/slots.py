@@ -20,6 +20,7 @@ jax_internals.hide_from_tracebacks(__file__)
 Source = Callable[[], Sequence[Any]]
 Leaves = list[Any]
 
+_MOST_PLACES = 1024  # How many branches a slot remembers itself under.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
@@ -102,6 +103,9 @@ class Slot:
     unfolded: int = 0  # How many branches, at the start of the path, PRNG keys have yet to take in.
     repeatable: bool = False  # Whether the single restore leaves it out.
     per_iteration: bool = False  # Whether the nearest loop has yet to stack it.
+    # The type of the latest array that fitted. JAX gives the next one the same object.
+    last_fit: Any = dataclasses.field(default=None, init=False)
+    _placed: dict[Any, "Slot"] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def declare(cls, path: Path, template: Any, source: Source, start: int = 0) -> "Slot":
@@ -123,20 +127,26 @@ class Slot:
         """This slot as the parent of those branches sees it."""
         if not branches:
             return self
-        return Slot(  # `dataclasses.replace` takes five times as long, for each key of each call.
-            branches + self.path,
-            self.template,
-            self.structure,
-            self.types,
-            self.is_array,
-            self.has_values,
-            self.array_type,
-            self.source,
-            self.start,
-            self.unfolded + len(branches),
-            self.repeatable,
-            self.per_iteration or per_iteration,
-        )
+        placed = self._placed.get(place := (branches, per_iteration))
+        if placed is None:
+            if len(self._placed) >= _MOST_PLACES:
+                self._placed.clear()
+            # `dataclasses.replace` takes five times as long.
+            placed = self._placed[place] = Slot(
+                branches + self.path,
+                self.template,
+                self.structure,
+                self.types,
+                self.is_array,
+                self.has_values,
+                self.array_type,
+                self.source,
+                self.start,
+                self.unfolded + len(branches),
+                self.repeatable,
+                self.per_iteration or per_iteration,
+            )
+        return placed
 
     def stacked(self, length: int) -> "Slot":
         """This slot with a leading axis, along which its PRNG keys differ."""
@@ -159,7 +169,11 @@ class Slot:
         if not isinstance(value, jax_internals.ARRAY_CLASSES):
             return False
         aval: Any = value.aval
-        return (aval.shape, aval.dtype) == self.array_type and not aval.weak_type
+        if aval is not self.last_fit:
+            if (aval.shape, aval.dtype) != self.array_type or aval.weak_type:
+                return False
+            self.last_fit = aval
+        return True
 
     def flatten(self, value: Any, written_at: object = None) -> Leaves:
         """The leaves of `value`, cast to the declared types, or a TypeError."""
@@ -198,6 +212,13 @@ class Slot:
             f"State {self} is declared as {describe(self.template)}, but {found} "
             f"{describe(value)}{f' at {written_at}' if written_at else ''}. {advice}"
         )
+
+
+def unflatten_all(slots: Sequence[Slot], leaves: Sequence[Leaves]) -> list[Any]:
+    values = []
+    for i, slot in enumerate(slots):
+        values.append(leaves[i][0] if slot.is_array else slot.unflatten(leaves[i]))
+    return values
 
 
 def _is_strong_array(x: Any) -> bool:

@@ -201,47 +201,42 @@ def as_state(given: Any, path: Path = ()) -> State:
     )
 
 
-class _Changes(dict[str, Any]):
-    """The new values in one branch, among them the `_Changes` of its own branches."""
+# For each branch that changes, after its parent: what it was, and its new values.
+_Drafts = dict[Path, tuple[State, dict[str, Any]]]
 
 
-def _both(name: str) -> RuntimeError:
-    return RuntimeError(f"{name!r} is both a key and a branch. Rename one of them.")
+def _draft(drafts: _Drafts, path: Path) -> tuple[State, dict[str, Any]]:
+    if path not in drafts:
+        parent, _ = _draft(drafts, path[:-1])
+        position = parent._positions.get(path[-1])
+        was = EMPTY if position is None else as_state(tuple.__getitem__(parent, position), path)
+        drafts[path] = was, {}
+    return drafts[path]
 
 
-def _changes_in(branches: dict[Path, _Changes], path: Path) -> _Changes:
-    changes = branches.get(path)
-    if changes is None:
-        changes = branches[path] = _Changes()
-        if _changes_in(branches, path[:-1]).setdefault(path[-1], changes) is not changes:
-            raise _both(path[-1])
-    return changes
+def _changed(state: State, changes: dict[str, Any]) -> State:
+    values, positions = [*state], state._positions
+    for name in changes:
+        if name not in positions:
+            return State(state._asdict() | changes)
+        values[positions[name]] = changes[name]
+    return _new_tuple(type(state), values)
 
 
 def with_entries(state: State, entries: Iterable[tuple[Path, Any]]) -> State:
     """`state`, with a new value at each path."""
-    top = _Changes()
-    branches: dict[Path, _Changes] = {(): top}
+    top: dict[str, Any] = {}
+    drafts: _Drafts = {(): (state, top)}
     for path, value in entries:
-        changes = top if len(path) == 1 else _changes_in(branches, path[:-1])
-        if type(changes.get(path[-1])) is _Changes:
-            raise _both(path[-1])
+        changes = top if len(path) == 1 else _draft(drafts, path[:-1])[1]
         changes[path[-1]] = value
+    while len(drafts) > 1:
+        path, draft = drafts.popitem()
+        _, siblings = drafts[path[:-1]]
+        if path[-1] in siblings:
+            raise RuntimeError(f"{path[-1]!r} is both a key and a branch. Rename one of them.")
+        siblings[path[-1]] = _changed(*draft)
     return _changed(state, top)
-
-
-def _changed(state: State, changes: _Changes) -> State:
-    positions, values, is_new = state._positions, [*state], False
-    for name, value in changes.items():
-        position = positions.get(name)
-        if type(value) is _Changes:
-            branch = EMPTY if position is None else as_state(values[position])
-            changes[name] = value = _changed(branch, value)
-        if position is None:
-            is_new = True
-        else:
-            values[position] = value
-    return State(state._asdict() | changes) if is_new else _new_tuple(type(state), values)
 
 
 def entries_of(state: State, path: Path = ()) -> Iterator[tuple[Path, Any]]:

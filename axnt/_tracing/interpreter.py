@@ -4,7 +4,6 @@ It need not be JAX's current trace until a Value turns up. An eager step leaves 
 because under any trace eager operations leave their fast path and take several times as long.
 """
 
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from axnt._tracing import jax_internals, probing
 from axnt._tracing.keep import keep_inputs
 from axnt._tracing.primitives import commit_p, read_p
 from axnt._tracing.routes import needs_loop
-from axnt._tracing.scopes import Ledger, Scope, Update, call_in, current
+from axnt._tracing.scopes import Ledger, Scope, Update, current
 from axnt._tracing.store import Store
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
@@ -28,13 +27,17 @@ from axnt.quax._value import is_value
 jax_internals.hide_from_tracebacks(__file__)
 
 _NEVER_VALUES = (*jax_internals.ARRAY_CLASSES, int, float, types.FunctionType, types.EllipsisType)
-_slot_of = operator.itemgetter(0)
 
 
 def holds_value(arguments: Sequence[Any]) -> bool:
     for x in arguments:
-        if not isinstance(x, _NEVER_VALUES):
-            return any(map(is_value, jax.tree.leaves(arguments, is_leaf=is_value)))
+        if isinstance(x, _NEVER_VALUES):
+            continue
+        if isinstance(x, State):
+            if holds_value(x):
+                return True
+        elif any(map(is_value, jax.tree.leaves(x, is_leaf=is_value))):
+            return True
     return False
 
 
@@ -48,24 +51,25 @@ class BoundaryInterpreter(Interpreter):
         self, given: State, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[State, Any, list[Slot]]:
         """Gives the new state, the function's result, and the slots that it restored."""
-        self.store, self.ledger = Store(given), Ledger(self._fetch)
-        parent = self.parent_trace
+        self.store = Store(given)
+        self.ledger = ledger = Ledger(self._fetch)
+        current.scope, outer = Scope(ledger), current.scope
         try:
             if holds_value((fn, *args, *kwargs.values())):
                 fn, args, kwargs = jax.tree.map(self.box, (fn, args, kwargs), is_leaf=is_value)
             # With no state yet, a Value may be the default of a key that is deep in a transform.
-            is_lazy = given and jax_internals.is_eager(parent) and not holds_value(given)
+            is_lazy = given and jax_internals.is_eager(ledger.trace) and not holds_value(given)
             if self.tag.has_values or not is_lazy:
                 self.become_current()
             try:
-                result = call_in(Scope(self.ledger), fn, args, kwargs)
+                result = fn(*args, **kwargs)
             finally:
-                if self.ledger.trace is self:
-                    jax_internals.set_trace(parent)
-            updates = list(self.ledger.saved.values())
-            state = self.dispatch(commit_p, [], {"updates": updates})
-            return state, self.unbox_tree(result), list(map(_slot_of, updates))
+                if ledger.trace is self:
+                    jax_internals.set_trace(self.parent_trace)
+            state, slots = self.dispatch(commit_p, [], {"updates": ledger.saved.values()})
+            return state, self.unbox_tree(result), slots
         finally:
+            current.scope = outer
             del self.store, self.ledger  # They hold tracers, which hold this interpreter.
 
     def become_current(self) -> None:
@@ -104,22 +108,24 @@ class BoundaryInterpreter(Interpreter):
             self.become_current()
         return leaves
 
-    def _commit_rule(self, params: dict[str, Any]) -> State:
+    def _commit_rule(self, params: dict[str, Any]) -> tuple[State, list[Slot]]:
         store, fetched, updates = self.store, self.ledger.fetched, params["updates"]
-        if probing.is_probe(store.given):
-            started = [slot for slot, _, _ in updates if slot.path in store.started]
-            return probing.with_defaults(store.given, started)
+        if probing.PROBE_KEY in store.given._positions:
+            slots = [slot for slot, _, _ in updates]
+            started = [slot for slot in slots if slot.path in store.started]
+            return probing.with_defaults(store.given, started), slots
         if store.started and store.given:
             store.check_not_misplaced(self.ledger.saved)
         if self.tag.has_values:
             fetched = {path: self.unbox_tree(leaves) for path, leaves in fetched.items()}
             updates = [self._unbox(update, fetched[update[0].path]) for update in updates]
         if not jax_internals.is_eager(self.parent_trace):
-            updates = keep_inputs(updates, fetched)
-        entries = []
+            updates = keep_inputs(list(updates), fetched)
+        entries, slots = [], []
         for slot, _, written in updates:
             entries.append((slot.path, slot.unflatten(written or fetched[slot.path])))
-        return with_entries(store.given, entries)
+            slots.append(slot)
+        return with_entries(store.given, entries), slots
 
     def _unbox(self, update: Update, before: Leaves) -> Update:
         """A Value must be written as the Value that it was: with the same units, for example."""

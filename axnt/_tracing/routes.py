@@ -172,12 +172,12 @@ def call_as_child(
     route = route_for_child(per_iteration)
     parent = route if isinstance(route, Scope) else Scope(Ledger(route.read), is_relayed=True)
     scope, ledger = parent.child(branch, site, in_order, per_iteration), parent.ledger
-    start = len(ledger.log)
+    start = len(ledger.saved), len(ledger.replaced)
     current.scope, outer = scope, current.scope  # `call_in` would cost each level a frame.
     try:
         result = fn(*args, **kwargs)
     except BaseException:
-        ledger.roll_back(start)
+        ledger.roll_back(*start)
         raise
     finally:
         current.scope = outer

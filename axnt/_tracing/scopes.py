@@ -41,13 +41,13 @@ class Repeat(NamedTuple):
 
 
 class Ledger:
-    __slots__ = ("fetch", "fetched", "log", "probed", "reopened", "repeat", "saved", "trace")
+    __slots__ = ("fetch", "fetched", "probed", "reopened", "repeat", "replaced", "saved", "trace")
 
     def __init__(self, fetch: Fetch) -> None:
         self.fetch, self.trace = fetch, jax_internals.current_trace()
         self.fetched: dict[Path, Leaves] = {}
         self.saved: dict[Path, Update] = {}
-        self.log: list[Update] = []
+        self.replaced: list[Update] = []  # What second restores took the place of, in order.
         # What each running block read of a key that had been saved before, innermost last.
         self.reopened: dict[Path, list[Leaves | None]] = {}
         self.repeat: Repeat | None = None
@@ -77,13 +77,11 @@ class Ledger:
         return self.saved[slot.path][2] or self.fetched[slot.path]
 
     def commit(self, updates: Iterable[Update]) -> None:
-        saved = self.saved
         for update in updates:
-            path = update[0].path
-            if path in saved:
-                update = self._merge(saved[path], update)
-            saved[path] = update
-            self.log.append(update)
+            earlier = self.saved.setdefault(update[0].path, update)
+            if earlier is not update:
+                self.saved[update[0].path] = self._merge(earlier, update)
+                self.replaced.append(earlier)
 
     def _merge(self, earlier: Update, update: Update) -> Update:
         (first, first_site, latest), (slot, site, written) = earlier, update
@@ -98,10 +96,13 @@ class Ledger:
             )
         return slot if first.repeatable else first, site, written
 
-    def roll_back(self, length: int) -> None:
-        """Forgets the commits since the log had this length."""
-        del self.log[length:]
-        self.saved = {update[0].path: update for update in self.log}
+    def roll_back(self, saved: int, replaced: int) -> None:
+        """Forgets the commits since those two had these lengths."""
+        while len(self.replaced) > replaced:
+            earlier = self.replaced.pop()
+            self.saved[earlier[0].path] = earlier
+        while len(self.saved) > saved:
+            self.saved.popitem()
 
 
 class Scope:

@@ -16,12 +16,12 @@ class Store:
 
     def __init__(self, given: State) -> None:
         self.given = given
-        self.branches: dict[Path, State] = {(): given}
+        self.branches: dict[Path, State] = {}
         self.defaults: Defaults | None = None
         self.started: set[Path] = set()  # The keys that have started from their defaults.
 
     def given_value(self, path: Path) -> Any:
-        branch = self.branches.get(path[:-1])
+        branch = self.given if len(path) == 1 else self.branches.get(path[:-1])
         if branch is None:
             parent = self.given_value(path[:-1])
             branch = EMPTY if parent is MISSING else as_state(parent, path[:-1])
