@@ -115,7 +115,9 @@ class Boundary(Accessors, Generic[P, R]):
         is_traced = not jax_internals.is_eager(interpreter.parent_trace)
         try:
             if is_traced and current.scope is None:
-                state, result, slots = call_with_room(interpreter.step, state, self.fn, args, kwargs)
+                state, result, slots = call_with_room(
+                    interpreter.step, state, self.fn, args, kwargs
+                )
             else:
                 state, result, slots = interpreter.step(state, self.fn, args, kwargs)
         except RecursionError as error:

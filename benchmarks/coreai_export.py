@@ -28,7 +28,7 @@ def with_axnt(path, verify=False):
 
     from axnt import coreai
 
-    decoder = gpt2.load(GPT2, CONTEXTS[GPT2])[0]
+    decoder = gpt2.load(GPT2, CONTEXTS[GPT2])
     return lambda: coreai.export(decoder.decode, np.int32(1), path=path, verify=verify)
 
 

@@ -40,7 +40,7 @@ def decode_step(path, model, **options):
     from axnt import coreml
 
     if model == GPT2:
-        network = gpt2.load(model, CONTEXTS[model])[0]
+        network = gpt2.load(model, CONTEXTS[model])
     else:
         network = Scorer(smollm.load(model, CONTEXTS[model]))
     return lambda: coreml.export(network.decode, np.int32(1), path=path, **options)

@@ -12,7 +12,7 @@ def gpt2_case():
     import gpt2
 
     def decoder():
-        return gpt2.load("distilbert/distilgpt2", 1024)[0]
+        return gpt2.load("distilbert/distilgpt2", 1024)
 
     token = jnp.int32(464)
 

@@ -64,8 +64,8 @@ class Decoder(eqx.Module):
         return layer_norm(self.weights, name, x, self.epsilon)
 
 
-def load(model: str, context: int) -> tuple[Decoder, Any]:
-    """A decoder and its tokenizer, from a folder or by name from Hugging Face."""
+def load(model: str, context: int) -> Decoder:
+    """From a folder, or by name from Hugging Face."""
     config = pretrained.config(model, "gpt2")
     pretrained.require(config, activation_function="gelu_new", tie_word_embeddings=True)
     if not 0 < context <= config["n_positions"]:
@@ -76,7 +76,7 @@ def load(model: str, context: int) -> tuple[Decoder, Any]:
         if not name.endswith((".attn.bias", ".attn.masked_bias"))  # Stored causal masks.
     }
     sizes = config["n_layer"], config["n_head"], config["layer_norm_epsilon"]
-    return Decoder(weights, *sizes, context), pretrained.tokenizer(model)
+    return Decoder(weights, *sizes, context)
 
 
 def generate(runner: Any, context: int, prompt: Sequence[int], count: int) -> list[int]:
@@ -140,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.by_hand and (args.precision or args.weights or not args.out):
         parser.error("--by-hand needs --out, and takes no --precision or --weights")
     with running.errors_as_usage(parser):
-        decoder, tokenizer = load(args.model, args.context)
+        decoder, tokenizer = load(args.model, args.context), pretrained.tokenizer(args.model)
         prompts = [tokenizer.encode(text).ids for text in args.prompts]
         expected = []
         for prompt in prompts:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from axnt._export.entry import unpacked
-from axnt._export.graph.program import Graph, all_nodes
+from axnt._export.graph.program import Graph, all_nodes, walk
 from axnt._export.passes.compression import keep_codes
 from axnt._export.passes.constants import store_constants
 from axnt._export.passes.layers import recognise_layers
@@ -62,6 +62,19 @@ class Program:
     constants: list[Constant]
     uses_float16: bool
     weights: str | None
+
+    def watching(self, function: str) -> "Program":
+        """One function alone, whose outputs are its labelled values, as `value<label>`."""
+        graph = self.graphs[function]
+        found = (x for x in walk(graph.results) if x.label and can_hold(x.dtype))
+        nodes = {f"value{x.label}": x for x in found}
+        outputs = [Tensor(name, x.shape, x.dtype.name) for name, x in nodes.items()]
+        results = [*graph.results[: len(self.state)], *nodes.values()]
+        return dataclasses.replace(
+            self,
+            graphs={function: Graph(graph.parameters, results)},
+            functions={function: dataclasses.replace(self.functions[function], outputs=outputs)},
+        )
 
 
 def _check_given(steps: Mapping[str, Step], given: Any) -> None:

@@ -7,6 +7,7 @@ An export traces each step (`entry`, `step`), reads it into a graph (`reading`),
 import abc
 import contextlib
 import dataclasses
+import functools
 import os
 import tempfile
 import warnings
@@ -247,7 +248,9 @@ class Target(abc.ABC):
                     verification = Verification(reason=str(error))
                     warnings.warn(f"{target.name} is {verification}", stacklevel=3)
                 else:
-                    verification = check(model, steps, example_runs(entries), options.tolerance)
+                    runs = example_runs(entries)
+                    watch = functools.partial(self._watch, program, draft, options)
+                    verification = check(model, steps, runs, options.tolerance, watch)
         return Report(
             target,
             sum(file.stat().st_size for file in target.rglob("*") if file.is_file()),
@@ -259,6 +262,11 @@ class Target(abc.ABC):
             verification,
             written.costs,
         )
+
+    def _watch(self, program: Program, beside: Path, options: Options, function: str) -> Model:
+        path = beside.with_stem("watching")
+        self._write(program.watching(function), path, options)
+        return self.load(path, compute_units=options.compute_units)
 
     def load(
         self, path: PathLike, *, backend: str | None = None, compute_units: Any = None

@@ -1,7 +1,7 @@
 """Runs the same steps in JAX and in a saved package, and compares outputs and state."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,13 @@ from axnt._export.graph.program import Graph, evaluate
 from axnt._export.model import Model, RunError
 from axnt._export.probes import Call
 from axnt._export.reference import Outcome, Reference
+from axnt._export.refusals import UnsupportedError
 from axnt._export.signature import Path, checksum, held, show_path
 from axnt._export.step import Step
 from axnt._export.step_graph import read_step
+
+# Exports and loads `Program.watching` for the function of this name.
+Watch = Callable[[str], Model]
 
 
 class VerificationError(RuntimeError):
@@ -60,8 +64,10 @@ class _Checker:
         errors: Each call's largest error, or None for one that rounding decides.
     """
 
-    def __init__(self, model: Model, steps: Mapping[str, Step], bar: Bar) -> None:
-        self.model, self.steps, self.bar = model, steps, bar
+    def __init__(
+        self, model: Model, steps: Mapping[str, Step], bar: Bar, watch: Watch | None
+    ) -> None:
+        self.model, self.steps, self.bar, self.watch = model, steps, bar, watch
         self.leaves = {leaf.key: leaf for leaf in model._layout.leaves}
         self.references: dict[Any, Reference] = {}
         self.state: dict[Path, Any] = {}
@@ -143,12 +149,28 @@ class _Checker:
         self.state |= {path: ours.state[path] for path in before}
         self.errors.append(None)
 
+    def values_in_package(
+        self, step: Step, call: Call, before: Mapping[Path, Any]
+    ) -> dict[Any, np.ndarray]:
+        """By their labels. A runtime that cannot show them runs a package that returns them."""
+        values: dict[Any, np.ndarray] = {}
+        self.model._runner.replay(values.__setitem__)
+        if values or self.watch is None:
+            return values
+        state = [held(before.get(path, x.default_array())) for path, x in self.leaves.items()]
+        try:
+            watching = self.watch(call.function)
+            watching._runner.write_state(state)
+            outputs = watching.predict(dict(zip(step.entry.input_names, call.inputs)))
+        except (RunError, UnsupportedError, ValueError):
+            return {}  # The difference is still reported, by the line of the output.
+        return {name.removeprefix("value"): x for name, x in outputs.items()}
+
     def departure(self, step: Step, call: Call, before: Mapping[Path, Any], failed: int) -> str:
         """The user's line at which the package's values first leave those of the graph as read."""
         graph = step.graph or read_step(step, self.leaves, self.model._layout.weights)
-        values: dict[Any, np.ndarray] = {}
-        if step is self.steps[call.function]:  # Else the package was made from another graph.
-            self.model._runner.replay(values.__setitem__)
+        is_exported = step is self.steps[call.function]  # Else the package has another graph.
+        values = self.values_in_package(step, call, before) if is_exported else {}
         state = dict(zip(self.leaves, graph.results))
         last = [*graph.results[len(state) :], *(state[path] for path in before)][failed]
         given = [*map(before.get, self.leaves), *call.inputs]
@@ -163,12 +185,16 @@ class _Checker:
 
 
 def check(
-    model: Model, steps: Mapping[str, Step], runs: Iterable[Sequence[Call]], tolerance: float | None
+    model: Model,
+    steps: Mapping[str, Step],
+    runs: Iterable[Sequence[Call]],
+    tolerance: float | None,
+    watch: Watch | None = None,
 ) -> Verification:
     """Compares each run of calls, starting each from a fresh state."""
     is_coarse = any(step.coarsest_float == "bfloat16" for step in steps.values())
     bar = BARS["bfloat16" if is_coarse else "float16" if model._layout.uses_float16 else "float32"]
-    checker, runner = _Checker(model, steps, bar.within(tolerance)), model._runner
+    checker, runner = _Checker(model, steps, bar.within(tolerance), watch), model._runner
     for calls in runs:
         model.reset()
         checker.state = {}

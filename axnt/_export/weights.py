@@ -1,6 +1,7 @@
 """The values of a package's constants."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,8 +18,17 @@ def contiguous(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def bands(array: np.ndarray) -> Iterator[memoryview]:
+    """The bytes in C order, a few megabytes at a time."""
+    rows = max(_BAND // 4, 2**22 * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        yield contiguous(array[start : start + rows]).reshape(-1).view(np.uint8).data
+
+
 def fingerprint(array: np.ndarray) -> str:
-    """Equal for equal arrays, so that a package holds them once."""
+    """Equal for equal arrays in the same order in memory, so that a package holds them once."""
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        return f"{fingerprint(array.T)}, transposed"
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
     return f"{array.dtype}{array.dtype.metadata}{array.shape}{digest}"

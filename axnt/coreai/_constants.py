@@ -1,5 +1,7 @@
 """The constants of a model: each stored once for all functions, and named after its source."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +14,17 @@ from axnt._export.passes.constants import name_of
 from axnt._export.weights import contiguous, fingerprint
 from axnt._names import tensor_names
 from axnt.coreai import _mlir
+from axnt.coreai._deferred import Deferred
 
 _LARGEST_INLINE = 16
+_LARGEST_HELD = 2**16  # In bytes. A larger constant that has to be computed is deferred.
+
+# Adds a constant to the block that is being built.
+Maker = Callable[[], _mlir.Value]
+
+
+def _maker(data: Any) -> Maker:
+    return functools.partial(_mlir.constant, data)
 
 
 def _fits(values: np.ndarray, dtype: Any) -> bool:
@@ -23,31 +34,41 @@ def _fits(values: np.ndarray, dtype: Any) -> bool:
 
 class Constants:
     def __init__(self) -> None:
-        self._by_node: dict[Node, list[Any]] = {}
-        self._by_content: dict[str, Any] = {}
+        self.deferred = Deferred()
+        self._by_node: dict[Node, list[Maker]] = {}
+        self._by_content: dict[str, Maker] = {}
 
     def emit(self, node: Node) -> _mlir.Value:
         """Adds a "constant", "stored" or "dequantise" node to the block that is being built."""
         is_compressed = node.op == "dequantise"
         if node not in self._by_node:
-            parts = self._compressed(node) if is_compressed else [self._data(value_of(node), node)]
-            self._by_node[node] = parts
-        values = list(map(_mlir.constant, self._by_node[node]))
+            self._by_node[node] = self._compressed(node) if is_compressed else [self._plain(node)]
+        values = [make() for make in self._by_node[node]]
         if not is_compressed:
             return values[0]
         kind = _mlir.tensor_type(node.shape, node.dtype)
         return _mlir.operation("blockwise_shift_scale", values, kind)
 
-    def _data(self, array: np.ndarray, source: Node) -> Any:
+    def _plain(self, node: Node) -> Maker:
+        array = value_of(node)
+        is_jax_buffer = array.flags.c_contiguous and not array.flags.writeable
+        if is_jax_buffer or array.nbytes <= _LARGEST_HELD:
+            return self._data(array, node)
+        return self._shared(array, node, functools.partial(self.deferred.add, node))
+
+    def _data(self, array: np.ndarray, source: Node) -> Maker:
         if array.size <= _LARGEST_INLINE and array.dtype not in _mlir.NIBBLES:
-            return _mlir.inline_data(array)
+            return _maker(_mlir.inline_data(array))
         array = contiguous(array)
+        return self._shared(array, source, lambda name: _maker(_mlir.named_data(array, name)))
+
+    def _shared(self, array: np.ndarray, source: Node, define: Callable[[str], Maker]) -> Maker:
         if (identity := fingerprint(array)) not in self._by_content:
             (name,) = tensor_names([name_of(source) or ["constant"]])
-            self._by_content[identity] = _mlir.named_data(array, name)
+            self._by_content[identity] = define(name)
         return self._by_content[identity]
 
-    def _compressed(self, node: Node) -> list[Any]:
+    def _compressed(self, node: Node) -> list[Maker]:
         """The operands of Core AI's `(codes - zero_points) * scales + shifts`, in its order."""
         codes, scales, offsets = map(value_of, node.inputs)
         blocks = np.lcm(scales.shape, offsets.shape).tolist()
@@ -55,7 +76,7 @@ class Constants:
         dtype = nibble if _fits(codes, nibble) else codes.dtype
         scales = repeated(scales, blocks)
         zero_points, shifts = (
-            _mlir.filled_data(blocks, np.zeros((), x)) for x in (dtype, node.dtype)
+            _maker(_mlir.filled_data(blocks, np.zeros((), x))) for x in (dtype, node.dtype)
         )
         if offsets.any():
             offsets = repeated(offsets, blocks)

@@ -13,20 +13,15 @@ from axnt._export.graph.node import (
     FLOAT32,
     INT32,
     Node,
-    apply,
-    cast,
     constant,
     is_symbolic,
-    make,
     parameter,
-    reshape,
 )
 from axnt._export.graph.program import CONTROL, Graph, walk
-from axnt._export.passes.constants import stored
-from axnt._export.passes.layers import NORMS
 from axnt._export.refusals import refuse
 from axnt._export.report import Cost
 from axnt.coreai import _mlir
+from axnt.coreai._composites import Composite
 from axnt.coreai._constants import Constants
 from axnt.coreai._layout import Layout
 from axnt.coreai._lowering import Lowered
@@ -35,26 +30,10 @@ from axnt.coreai._operations import Call, call, reshaped
 from axnt.coreai._sizes import check_never_empty, computed, sizes_of, vector
 
 _CONSTANTS = ("constant", "stored", "dequantise")
-# What Apple's compiler expects the inputs of each composite to be called.
-_NORM_INPUTS = {"layer_norm": ("input", "gamma", "beta"), "rms_norm": ("input", "scale")}
 
 
 def _type(node: Node) -> Any:
     return _mlir.tensor_type(node.shape, node.dtype)
-
-
-def _normalised(norm: Node, x: Node, gain: Node, bias: Node | None = None) -> Node:
-    """What a norm computes, in float32, where squares do not overflow."""
-    axes = norm.attrs["axes"]
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-
-    def mean(y: Node) -> Node:
-        return make("reduce", [y], shape, FLOAT32, kind="mean", axes=axes)
-
-    y = cast(x, FLOAT32)
-    y = y - mean(y) if norm.op == "layer_norm" else y
-    y = cast(y * apply("rsqrt", mean(y * y) + norm.attrs["epsilon"]), x.dtype) * gain
-    return y if bias is None else y + bias
 
 
 def _hidden_shape(like: Node) -> Node:
@@ -75,8 +54,8 @@ def _loose(x: Value, shape: Value, like: Node) -> Value:
 
 
 class Emitter:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._constants = layout, Constants()
+    def __init__(self, layout: Layout, constants: Constants) -> None:
+        self._layout, self._constants = layout, constants
         self._composites: dict[Any, Any] = {}
         self._values: collections.ChainMap[Node, Any] = collections.ChainMap()
 
@@ -135,8 +114,8 @@ class Emitter:
             return self._value(node.inputs[0])[node.attrs["index"]]
         if node.op in CONTROL:
             return self._control(node)
-        if node.op in NORMS:
-            return self._norm(node)
+        if node.op == "composite":
+            return self._composite(node)
         return self._call(call(node), node)
 
     def _operand(self, x: Any, node: Node) -> Value:
@@ -203,29 +182,23 @@ class Emitter:
             lambda carry: list(map(_loose, run(body, carry), shapes, carried)),
         )
 
-    def _norm(self, node: Node) -> Value:
-        """A composite, if the norm is over the last axes as Apple's kernels are."""
-        (x, *affine), axes = node.inputs, node.attrs["axes"]
-        count = len(axes) if node.op == "layer_norm" else 1
-        if axes != tuple(range(x.ndim - count, x.ndim)) or is_symbolic(x.shape[-count:]):
-            return self._value(_normalised(node, *node.inputs))
-        inputs = [x, *(stored(reshape(each, x.shape[-count:])) for each in affine)]
-        key = node.op, x.shape, x.dtype, *node.attrs.items()
+    def _composite(self, node: Node) -> Value:
+        composite: Composite = node.attrs["composite"]
+        key = composite, *((x.shape, x.dtype) for x in node.inputs)
         if key not in self._composites:
-            parameters = [parameter(each.shape, each.dtype) for each in inputs]
-            body = Graph(parameters, [_normalised(node, *parameters)])
+            parameters = [parameter(x.shape, x.dtype) for x in node.inputs]
+            body = Graph(parameters, [composite.body(*parameters, **dict(composite.attributes))])
             # It sees nothing of its caller, and counts as one operation.
             caller = self._values, self._results, self._sizes
             self._values, self._results = collections.ChainMap(), []
             self._sizes = sizes_of(parameters)
             self._composites[key] = _mlir.composite(
-                f"_{node.op}_{len(self._composites)}",
-                node.op,
-                dict(zip(_NORM_INPUTS[node.op], map(_type, inputs))),
-                list(axes) if node.op == "layer_norm" else -1,
-                node.attrs["epsilon"],
+                f"_{composite.name}_{len(self._composites)}",
+                composite.name,
+                dict(zip(composite.input_names, map(_type, parameters))),
+                dict(composite.attributes),
                 lambda arguments: self._block(body, arguments),
             )
             self._values, self._results, self._sizes = caller
         self._results.append((node.shape, node.dtype))
-        return self._composites[key](*map(self._value, inputs))[0]
+        return self._composites[key](*map(self._value, node.inputs))[0]

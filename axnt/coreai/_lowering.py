@@ -14,7 +14,6 @@ from axnt._export.graph.node import (
     constant,
     full,
     is_nan,
-    is_symbolic,
     make,
     parameter,
     reshape,
@@ -30,7 +29,6 @@ from axnt._export.graph.shapes import (
     put,
     resized,
     reverse,
-    take,
     take_along,
 )
 from axnt._export.passes.compression import keep_codes
@@ -38,8 +36,10 @@ from axnt._export.passes.constants import store_constants
 from axnt._export.passes.expansions import EXPANSIONS, expand
 from axnt._export.program import Program
 from axnt._export.reading.operations import BFLOAT16_MANTISSA
+from axnt.coreai._composites import with_composites
 from axnt.coreai._integers import with_xla_integers
 from axnt.coreai._layout import Layout
+from axnt.coreai._products import as_published, flipped, product, rows_of
 
 _LACKING = ("precise", "bitcast", "log1p", "expm1", "cbrt", "atan2", "erfc")
 
@@ -49,22 +49,6 @@ class Lowered(NamedTuple):
 
     graph: Graph
     buffers: Sequence[str]
-
-
-def _flipped(x: Node) -> Node:
-    if x.op == "widen":
-        return make("widen", [_flipped(x.inputs[0])], x.shape[::-1], x.dtype)
-    return move_axis(x, x.ndim - 1, x.ndim - 2)
-
-
-def _product(x: Node, y: Node, *, flip_x: bool, flip_y: bool, precise: bool) -> Node:
-    """Core AI's has no flips, and its runtime transposes on every call, even a constant."""
-    sizes = x.size, y.size, x.size // x.shape[-1] * y.shape[-2]
-    if flip_y and not (flip_x or y.fixed or is_symbolic(sizes)):
-        x_size, y_size, result_size = sizes
-        if x.ndim == y.ndim and x_size + result_size < y_size:  # As a few queries, and a cache.
-            return _flipped(matmul(y, _flipped(x)))
-    return matmul(_flipped(x) if flip_x else x, _flipped(y) if flip_y else y)
 
 
 def _in_two_dimensions(node: Node, inputs: list[Node]) -> Node:
@@ -113,13 +97,17 @@ def _operation(tables: Collection[Node], node: Node, inputs: list[Node]) -> Node
     if op == "linear":
         x, weight, bias = inputs
         rows = reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-        return reshape(matmul(rows, _flipped(weight)) + bias, node.shape)
+        return reshape(matmul(rows, flipped(weight)) + bias, node.shape)
     if op == "take" and node.inputs[0] in tables:  # A tied embedding is still stored once.
-        taken = take(_flipped(inputs[0]), inputs[1], 1 - attrs["axis"])
+        taken = rows_of(flipped(inputs[0]), inputs[1], 1 - attrs["axis"])
         ends = 0, taken.ndim - 1
         return move_axis(taken, *(ends if attrs["axis"] == 0 else ends[::-1]))
+    if op == "take":
+        return rows_of(inputs[0], inputs[1], attrs["axis"])
+    if op == "stored":
+        return as_published(node)
     if op == "matmul":
-        return _product(*inputs, **attrs)
+        return product(*inputs, **attrs)
     if op in ("conv", "conv_transpose", "pool"):
         return _windowed(node, inputs)
     if op == "top_k":
@@ -181,7 +169,8 @@ def lower(program: Program, layout: Layout) -> dict[str, Lowered]:
     lowered = {}
     for name in program.graphs:
         graph, buffers = _with_state(name, program, layout)
-        graph = rewrite(expand(graph, _LACKING), functools.partial(_operation, tables))
+        graph = with_composites(expand(graph, _LACKING))
+        graph = rewrite(graph, functools.partial(_operation, tables))
         graph = store_constants(with_xla_integers(keep_codes(graph, {})))
         lowered[name] = Lowered(_unshared(graph, len(buffers)), buffers)
     return lowered

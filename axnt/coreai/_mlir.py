@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,8 @@ from coreai.runtime import AIModelAssetMetadata
 
 PROGRAM_FILE, _HASH_FILE = "main.mlirb", "main.hash"
 NIBBLES = (jnp.int4, jnp.uint4)
-_ALIGNMENT = 16  # What coreai-core gives its own constants.
+ALIGNMENT = 16  # What coreai-core gives its own constants.
+_STAND_IN = "builtin.unrealized_conversion_cast"
 
 Value = Any
 # Builds the operations of a block from its arguments, and gives its results.
@@ -58,6 +58,7 @@ def new_module() -> Iterator[Any]:
 
 
 def save(module: Any, path: Path, options: Options, custom: Mapping[str, str]) -> None:
+    """The model is whole once `seal` has hashed its program."""
     metadata = AIModelAssetMetadata()
     metadata.author, metadata.license = options.author or "", options.license or ""
     metadata.model_description = options.description or ""
@@ -68,6 +69,9 @@ def save(module: Any, path: Path, options: Options, custom: Mapping[str, str]) -
         pass
     authoring.AIProgram(empty).save_asset(path, metadata)
     authoring.AIProgram(module)._save_bytecode(path / PROGRAM_FILE)
+
+
+def seal(path: Path) -> None:
     with (path / PROGRAM_FILE).open("rb") as program:
         (path / _HASH_FILE).write_bytes(hashlib.file_digest(program, "sha256").digest())
 
@@ -104,14 +108,36 @@ def named_data(array: np.ndarray, name: str) -> Any:
     if array.dtype in NIBBLES:
         nibbles = np.pad(data & 15, (0, data.size % 2))
         data = nibbles[::2] | (nibbles[1::2] << 4)
-    if data.ctypes.data % _ALIGNMENT:
+    if data.ctypes.data % ALIGNMENT:
         data = data.copy()
     kind = tensor_type(array.shape, array.dtype)
-    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, _ALIGNMENT)
+    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, ALIGNMENT)
 
 
 def constant(data: Any) -> Value:
     return dialect.ConstantOp(value=data).result
+
+
+def stand_in(number: int, kind: Any) -> Value:
+    """A value that Apple's rewrites cannot look into, and so never fold."""
+    attributes = {"number": ir.StringAttr.get(str(number))}
+    return ir.Operation.create(_STAND_IN, [kind], attributes=attributes).result
+
+
+def replace_stand_ins(module: Any, data: Callable[[int], Any]) -> None:
+    """Makes each stand-in that the rewrites have left the constant `data(number)`."""
+    found = []
+
+    def note(op: Any) -> Any:
+        if op.name == _STAND_IN:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module._mlir_module.operation.walk(note)
+    for op in found:
+        with module._context, op.location, ir.InsertionPoint(op):
+            op.result.replace_all_uses_with(constant(data(int(op.attributes["number"].value))))
+        op.erase()
 
 
 def function(
@@ -141,15 +167,23 @@ def function(
     return graph
 
 
+def _attribute_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_attribute_text, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value} : si64" if isinstance(value, int) else f"{value:.9e} : f32"
+
+
 def composite(
-    symbol: str, name: str, inputs: Mapping[str, Any], axes: Any, epsilon: float, body: Body
+    symbol: str, name: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any], body: Body
 ) -> Callable[..., Sequence[Value]]:
-    """A norm, as a function that Apple's compiler knows by `name`, and may have a kernel for."""
-    axes = re.sub(r"-?\d+", r"\g<0> : si64", str(axes))  # One number, or a list.
+    """A function that Apple's compiler knows by `name`, and may have a kernel for."""
+    pairs = {**attributes, "version": 1}.items()
+    text = ", ".join(f"{key} = {_attribute_text(value)}" for key, value in pairs)
     declaration = ir.Attribute.parse(
         f'#coreai.composite_declaration<"{name}" = {{input_names = {json.dumps(list(inputs))}, '
-        f'output_names = ["output"], op_attrs = {{axes = {axes}, eps = {epsilon:.9e} : f32, '
-        "version = 1 : si64}}>"
+        f'output_names = ["output"], op_attrs = {{{text}}}}}>'
     )
     owner = ir.InsertionPoint.current.block.owner.operation
     while owner.parent.name != "builtin.module":

@@ -8,6 +8,7 @@ from axnt._export.refusals import UnsupportedError
 from axnt._export.signature import METADATA_KEY
 from axnt._export.target import Options, Target, Written
 from axnt.coreai import _mlir
+from axnt.coreai._constants import Constants
 from axnt.coreai._emitter import Emitter
 from axnt.coreai._layout import plan, read_layout
 from axnt.coreai._lowering import lower
@@ -26,10 +27,14 @@ class CoreAI(Target):
                 "`images=` is for Core ML. Leave it out: a Core AI model takes uint8 as it is."
             )
         layout = plan(program)
-        emitter = Emitter(layout)
+        constants = Constants()
+        emitter = Emitter(layout, constants)
         with _mlir.new_module() as module:
             costs = {name: emitter.function(name, f) for name, f in lower(program, layout).items()}
+        constants.deferred.reserve(module)
         _mlir.save(module, path, options, {METADATA_KEY: layout.to_json()})
+        constants.deferred.write(path / _mlir.PROGRAM_FILE)
+        _mlir.seal(path)
         return Written(costs, layout.state_bytes())
 
     def _open(self, path: Path, backend: str | None, compute_units: str) -> Model:

@@ -1,5 +1,6 @@
 """Exports, run by Core AI's runtime."""
 
+import inspect
 import json
 import re
 
@@ -8,28 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from coreai.authoring import AIModelAsset
+from coreai_support import normal, program, stateless
 from export.sweep_cases import CASES
 from jax import lax
 from support import ROOT, assert_close, finish, start_python
 
 import axnt
 from axnt import State, coreai, implicit, restores
+from axnt.coreai import _operations
 from export import generated, sweep
 
 x = np.float32([1, -2])
-generator = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return jnp.asarray(generator.normal(size=shape) / np.sqrt(shape[-1]), jnp.float32)
-
-
-def program(path):
-    return str(AIModelAsset.load(path).program).partition("{-#")[0]
-
-
-def stateless(fn):
-    return lambda state, x: (state, fn(x))
 
 
 @implicit
@@ -116,86 +106,6 @@ def test_buffers_may_swap_and_share_values(path):
         assert_close(model.state, state)
 
 
-def test_functions_share_state_and_a_tied_weight(path):
-    table = normal(500, 64)
-
-    @implicit
-    @restores(mean=np.ones(64))
-    def read(tokens):
-        global mean
-        mean = mean + table[tokens].mean(0)
-
-    @implicit
-    @restores(mean=np.ones(64), calls=3)
-    def score():
-        global calls
-        calls += 1
-        return table @ mean
-
-    report = coreai.export_functions(
-        {"read": (read, np.int32([1, 2])), "score": (score,)}, path=path
-    )
-    assert table.nbytes < report.size < 1.1 * table.nbytes
-    model = coreai.load(path)
-    assert_close(model.predict({}, "score")["output"], table.sum(1))
-    model.predict({"tokens": [7, 499]}, "read")
-    assert_close(model.predict({}, "score")["output"], table @ (1 + (table[7] + table[499]) / 2))
-    assert model.state.calls == 5
-
-
-def test_no_weight_or_cache_is_transposed_in_a_call(path):
-    weight = normal(48, 32)
-
-    def step(cache, x):
-        cache = lax.dynamic_update_slice(cache, x[:, None], (0, x.argmax(), 0))
-        return cache, (jnp.einsum("hd,htd->ht", x, cache), x @ weight.T)
-
-    coreai.export(step, normal(2, 32), path=path, state=jnp.zeros((2, 64, 32)))
-    assert "transpose" not in program(path)
-    assert "slice_update" in program(path)
-
-
-@pytest.mark.parametrize(
-    ("weights", "kind", "bytes_each"), [("int8", "si8", 1.1), ("int4", "si4", 0.7)]
-)
-@pytest.mark.parametrize("precision", [None, "float16"])
-def test_quantised_weights_stay_compressed(path, weights, kind, bytes_each, precision):
-    table = normal(515, 128)
-    step = stateless(lambda tokens: jnp.tanh(table[tokens]) @ table.T)
-    options = {"path": path, "state": (), "weights": weights, "precision": precision}
-    report = coreai.export(step, np.int32([3, 4]), **options)
-    assert report.verification and report.size < bytes_each * table.size
-    assert re.search(f"blockwise_shift_scale .*tensor<128x515x{kind}>", program(path))
-
-
-@pytest.mark.parametrize("zero_point", [3.0, 200.0, 7.5])
-def test_codes_with_a_zero_point(path, zero_point):
-    codes, scales = generator.integers(0, 16, (65, 99), np.uint8), normal(1, 99)
-    codes, inputs = jnp.asarray(codes), normal(65)
-
-    def fn(x):
-        return x @ ((codes.astype(jnp.float32) - zero_point) * scales)
-
-    report = coreai.export(stateless(fn), inputs, path=path, state=())
-    assert report.size < 1.1 * codes.size
-    assert_close(coreai.load(path).predict({"x": inputs})["output"], fn(inputs), 1e-4)
-
-
-@pytest.mark.parametrize("precision", [None, "float16"])
-def test_norms_are_named_composites(path, precision):
-    gain = normal(16)
-
-    def fn(x):
-        scaled = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
-        return scaled, jax.nn.standardize(x) * gain + gain, jax.nn.standardize(x, 0)
-
-    assert coreai.export(
-        stateless(fn), 900 * normal(3, 16), path=path, state=(), precision=precision
-    )
-    names = re.findall(r'composite_declaration<"(\w+)"', program(path))
-    assert sorted(names) == ["layer_norm", "rms_norm"]
-
-
 def test_loops_and_branches_stay_so(path):
     weight = normal(20, 20)
 
@@ -241,6 +151,23 @@ def test_verify_notices_another_step(path):
     assert coreai.verify(add, path, [x, 2 * x]).steps == 2
     with pytest.raises(coreai.VerificationError, match="differs from JAX at step 1"):
         coreai.verify(lambda state, x: add(state, 2 * x), path, [x], state=axnt.init(add, x))
+
+
+def test_a_difference_names_the_line_where_it_begins(path, monkeypatch):
+    @implicit
+    @restores(total=np.ones(2))
+    def step(x):
+        global total
+        wave = jnp.sin(x + total)
+        total = total + 2 * wave
+        return total * x
+
+    monkeypatch.setattr(_operations, "_UNARY", _operations._UNARY - {"sin"})
+    monkeypatch.setitem(_operations._OTHERS, "sin", lambda _, x: _operations.Call("cos", [x]))
+    line = inspect.unwrap(step).__code__.co_firstlineno + 4
+    with pytest.raises(coreai.VerificationError, match=rf"first leaves JAX at .*py:{line},"):
+        coreai.export(step, x, path=path)
+    assert not list(path.parent.iterdir())
 
 
 def test_what_cannot_be_loaded_says_why(path):

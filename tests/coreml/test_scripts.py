@@ -124,7 +124,7 @@ def uncached_whisper(w, mel, tokens):
 
 
 def test_gpt2_matches_an_uncached_pass(folders):
-    decoder = gpt2.load(folders["gpt2"], CONTEXT)[0]
+    decoder = gpt2.load(folders["gpt2"], CONTEXT)
     runner, tokens = running.InJax(decoder, np.int32(0)), np.int32([5, 32900, 7, 1, 2, 9, 4])
     for chunk in (tokens[:3], tokens[3:5]):
         runner.predict(running.prefill_inputs(chunk, CONTEXT), "prefill")
@@ -135,7 +135,7 @@ def test_gpt2_matches_an_uncached_pass(folders):
 def test_an_overrun_is_refused_or_marked(folders, capsys):
     model = ["--model", folders["gpt2"], "--context", "24"]
     assert "overrun" in refusal(capsys, gpt2, "w1 " * 20, *model, "--tokens", "6")
-    decoder = gpt2.load(folders["gpt2"], 24)[0]
+    decoder = gpt2.load(folders["gpt2"], 24)
     with pytest.raises(ValueError, match="overrun"):
         decoder.prefill(None, np.zeros(25, np.int32), 1)
     for lengths in ([16, 1], [17], [-1]):  # The padding of the second chunk does not fit.
@@ -157,7 +157,7 @@ def test_gpt2_as_a_package(folders, out, capsys, options, said):
 
 @pytest.mark.filterwarnings("ignore:::coremltools")
 def test_the_decode_step_by_hand(folders, out):
-    decoder = gpt2.load(folders["gpt2"], CONTEXT)[0]
+    decoder = gpt2.load(folders["gpt2"], CONTEXT)
     gpt2.export_by_hand(decoder, out)
     simulator = Simulator(out)
     state, tokens = simulator.make_state(), np.int32([5, 32900, 7])

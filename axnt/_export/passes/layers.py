@@ -107,6 +107,11 @@ def _normalised(spread: Node) -> tuple[Node, Node, float] | None:
     return x, _norm("rms_norm", x, axes, epsilon / scale), scale**-0.5
 
 
+def _is_row_statistic(x: Node, axis: int) -> bool:
+    source = x.inputs[0] if x.op == "reshape" else x
+    return source.op == "reduce" and x.ndim > axis and x.shape[axis] == 1
+
+
 def _softmax(total: Node) -> tuple[Node, Node, float] | None:
     """As `_normalised`, if `total` is a sum of exponentials."""
     if total.op != "reduce" or total.attrs["kind"] != "add" or total.inputs[0].op != "exp":
@@ -114,8 +119,8 @@ def _softmax(total: Node) -> tuple[Node, Node, float] | None:
     (x,), (axis, *others) = total.inputs[0].inputs, total.attrs["axes"]
     if others:
         return None
-    if x.op == "sub" and x.inputs[0].shape == x.shape and x.inputs[1].op == "reduce":
-        x = x.inputs[0] if axis in x.inputs[1].attrs["axes"] else x  # A shift changes nothing.
+    if x.op == "sub" and x.inputs[0].shape == x.shape and _is_row_statistic(x.inputs[1], axis):
+        x = x.inputs[0]  # A shift changes nothing.
     return total.inputs[0], make("softmax", [x], x.shape, x.dtype, axis=axis), 1.0
 
 

@@ -74,13 +74,20 @@ class _Planner:
         self.outcomes: dict[Node, list[_Plan]] = {}
         self.forced: set[Node] = set()
         self.wanted: set[Node] = set()
+        self.results = {x for graph in graphs for x in graph.results}
         self.masks = {node for node in nodes if self._is_mask(node)}
-        self.masks -= {x for graph in graphs for x in graph.results}
 
     def _is_mask(self, node: Node) -> bool:
         """Whether a huge negative constant only hides scores from a softmax, as -65504 would."""
         is_huge = node.op == "select" and any(map(_is_below_range, node.inputs))
-        return is_huge and {user.op for user in self.uses[node]} == {"softmax"}
+        return is_huge and self._feeds_only_softmax(node)
+
+    def _feeds_only_softmax(self, node: Node) -> bool:
+        goes_on = (
+            x.op == "softmax" or (x.op in ("reshape", "transpose") and self._feeds_only_softmax(x))
+            for x in self.uses[node]
+        )
+        return node not in self.results and bool(self.uses[node]) and all(goes_on)
 
     def of(self, node: Node) -> _Plan:
         if node not in self.plans and node.fixed and _is_float32(node):
