@@ -12,18 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axnt._export.graph.node import SMALL
+from axnt._export.defaults import first_state
 from axnt._export.signature import Tensor
 from axnt._implicit import state_parameter, step_signature
 from axnt._init import ARRAYS, declared_slots
 from axnt._names import path_parts, tensor_names
 from axnt._python.wrappers import is_jitted, layers
 from axnt._state.packing import PackedState, unpack
-from axnt._state.random_keys import is_key
 from axnt._state.slots import overflows, struct_of
-from axnt._state.state import EMPTY, State, describe, with_entries
+from axnt._state.state import State, describe
 from axnt._tracing import jax_internals
-from axnt._tracing.store import Store
 
 
 def _as_jax_has_it(leaf: Any) -> Any:
@@ -152,9 +150,7 @@ class EntryPoint:
                 error.add_note("To export a step that handles its own state, give `state=`.")
                 raise
             return jax.tree.map(_as_jax_has_it, given)
-        store = Store(unpack(given))
-        values = (slot.unflatten(list(map(_compact, store.lookup(slot)))) for slot in slots)
-        return with_entries(EMPTY, zip((slot.path for slot in slots), values))
+        return first_state(slots, unpack(given))
 
     def _hides_boundary(self, given: Any) -> bool:
         """Whether a plain function hands its state to a boundary, which may add keys to it."""
@@ -162,14 +158,6 @@ class EntryPoint:
             return False
         state, _ = eqx.filter_eval_shape(self._step, given, *self.input_types)
         return isinstance(state, State) and jax.tree.structure(state) != jax.tree.structure(given)
-
-
-def _compact(leaf: Any) -> Any:
-    """An empty cache, as one zero. A model's caches can be as large as its quantised weights."""
-    is_plain = isinstance(leaf, jax.Array) and not is_key(leaf.dtype)
-    if not is_plain or leaf.size <= SMALL or np.asarray(leaf).ravel().view(np.uint8).any():
-        return leaf
-    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
 
 def unpacked(state: Any) -> Any:

@@ -26,9 +26,7 @@ def bands(array: np.ndarray) -> Iterator[memoryview]:
 
 
 def fingerprint(array: np.ndarray) -> str:
-    """Equal for equal arrays in the same order in memory, so that a package holds them once."""
-    if array.flags.f_contiguous and not array.flags.c_contiguous:
-        return f"{fingerprint(array.T)}, transposed"
+    """Equal for equal arrays, so that a package holds them once."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     digest = hashlib.sha1(data, usedforsecurity=False).hexdigest()
     return f"{array.dtype}{array.dtype.metadata}{array.shape}{digest}"

@@ -1,5 +1,6 @@
 """The constants of a model: each stored once for all functions, and named after its source."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from axnt.coreai._deferred import Deferred
 
 _LARGEST_INLINE = 16
 _LARGEST_HELD = 2**16  # In bytes. A larger constant that has to be computed is deferred.
+_SAMPLES = 4096
 
 # Adds a constant to the block that is being built.
 Maker = Callable[[], _mlir.Value]
@@ -25,6 +27,10 @@ Maker = Callable[[], _mlir.Value]
 
 def _maker(data: Any) -> Maker:
     return functools.partial(_mlir.constant, data)
+
+
+def _name(source: Node) -> str:
+    return tensor_names([name_of(source) or ["constant"]])[0]
 
 
 def _fits(values: np.ndarray, dtype: Any) -> bool:
@@ -37,6 +43,7 @@ class Constants:
         self.deferred = Deferred()
         self._by_node: dict[Node, list[Maker]] = {}
         self._by_content: dict[str, Maker] = {}
+        self._by_glance: dict[Any, list[Node]] = collections.defaultdict(list)
 
     def emit(self, node: Node) -> _mlir.Value:
         """Adds a "constant", "stored" or "dequantise" node to the block that is being built."""
@@ -51,21 +58,25 @@ class Constants:
 
     def _plain(self, node: Node) -> Maker:
         array = value_of(node)
-        is_jax_buffer = array.flags.c_contiguous and not array.flags.writeable
-        if is_jax_buffer or array.nbytes <= _LARGEST_HELD:
+        if array.nbytes <= _LARGEST_HELD:
             return self._data(array, node)
-        return self._shared(array, node, functools.partial(self.deferred.add, node))
+        # Hashing every weight whole would take an eighth of the export, and few look alike.
+        glance = array.shape, fingerprint(array.flat[:: array.size // _SAMPLES])
+        for other in self._by_glance[glance]:
+            if fingerprint(value_of(other)) == fingerprint(array):
+                return self._by_node[other][0]
+        self._by_glance[glance].append(node)
+        is_jax_buffer = array.flags.c_contiguous and not array.flags.writeable
+        if is_jax_buffer:
+            return _maker(_mlir.named_data(array, _name(node)))
+        return self.deferred.add(node, _name(node))
 
     def _data(self, array: np.ndarray, source: Node) -> Maker:
         if array.size <= _LARGEST_INLINE and array.dtype not in _mlir.NIBBLES:
             return _maker(_mlir.inline_data(array))
         array = contiguous(array)
-        return self._shared(array, source, lambda name: _maker(_mlir.named_data(array, name)))
-
-    def _shared(self, array: np.ndarray, source: Node, define: Callable[[str], Maker]) -> Maker:
         if (identity := fingerprint(array)) not in self._by_content:
-            (name,) = tensor_names([name_of(source) or ["constant"]])
-            self._by_content[identity] = define(name)
+            self._by_content[identity] = _maker(_mlir.named_data(array, _name(source)))
         return self._by_content[identity]
 
     def _compressed(self, node: Node) -> list[Maker]:

@@ -109,6 +109,14 @@ def test_computed_weights_are_whole_wherever_they_are_used(path, precision):
         assert_close(model.predict({"x_0": x})["output"], fn(x), 2e-2 if precision else 1e-5)
 
 
+def test_weights_that_differ_in_one_number_are_both_kept(path):
+    first = normal(200, 200)
+    second = first.at[0, 1].add(5)
+    fn, x = (lambda x: first @ x - second @ x), normal(200)
+    coreai.export(stateless(fn), x, path=path, state=(), verify=False)
+    assert_close(coreai.load(path).predict({"x_0": x})["output"], fn(x))
+
+
 def test_an_export_holds_no_second_copy_of_the_weights(path):
     script = """
 import resource, sys, jax.numpy as jnp

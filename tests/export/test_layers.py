@@ -107,10 +107,20 @@ def test_what_only_resembles_a_layer(fn, path):
     assert_close(run(1 - 2 * x), fn(1 - 2 * x), 2e-5)
 
 
-def test_attention_stays_unfused(path):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_stays_unfused(is_causal, path):
     q = normal(1, 4, 2, 8)
-    export_pure(lambda q: jax.nn.dot_product_attention(q, q, q, is_causal=True), q, path=path)
+    export_pure(lambda q: jax.nn.dot_product_attention(q, q, q, is_causal=is_causal), q, path=path)
     assert (counts(path)["matmul"], counts(path)["softmax"]) == (2, 1)
+    assert "reduce_max" not in counts(path)
+
+
+def test_grouped_attention_is_float16_from_end_to_end(path):
+    def attend(q):
+        return jax.nn.dot_product_attention(q, q[:, :, :2], q[:, :, 2:4], is_causal=True)
+
+    export_pure(attend, normal(2, 5, 6, 8), path=path, precision="float16")
+    assert counts(path)["cast"] == 2
 
 
 def test_a_channels_last_network_is_transposed_twice(path):
