@@ -108,5 +108,6 @@ CASES = {
     **{f"Trace, depth {n}": case(depth_case, n) for n in (5, 50)},
     "Compile, 20 layered keys": case(compile_case, 20, layered),
     "Compile, 200 chained keys": case(compile_case, 200, chained),
+    "Compile, 200 layered keys": case(compile_case, 200, layered),
     **{f"Around a step, {n} keys": case(around_case, n) for n in (16, 200)},
 }

@@ -84,18 +84,19 @@ def _feed_one_another(leaves: Sequence[jax.Array]) -> bool:
     return len({depths.get(var) for var in variables}) > _FUSED
 
 
-def _concatenate(pieces: Sequence[jax.Array], is_chain: bool) -> jax.Array:
+def _concatenate(pieces: Sequence[jax.Array], is_chain: bool, kernels: int) -> jax.Array:
     """Joins flat arrays in the way that XLA's CPU backend compiles and runs fastest.
 
     It fuses a concatenation of up to eight arrays into one kernel, and gives a longer one a
     kernel for each. Past eight kernels it starts using threads, unless they form a chain.
+    `kernels` counts those of all dtypes.
     """
     if is_chain:  # Each fused group would compute the chain again: 30 times slower at 200 leaves.
         return lax.concatenate(pieces, 0)
     groups = [lax.concatenate(pieces[i : i + _FUSED], 0) for i in range(0, len(pieces), _FUSED)]
     if len(groups) == 1:
         return groups[0]
-    if len(groups) <= _FUSED:
+    if kernels <= _FUSED:
         return lax.concatenate(lax.optimization_barrier(groups), 0)
     buffer, start = jnp.zeros(sum(x.size for x in groups), groups[0].dtype), 0
     for group in groups:
@@ -106,7 +107,8 @@ def _concatenate(pieces: Sequence[jax.Array], is_chain: bool) -> jax.Array:
 @jax.jit(inline=True, static_argnums=1)
 def _join(groups: list[list[jax.Array]], chains: tuple[bool, ...]) -> list[jax.Array]:
     flat = [[lax.reshape(x, (x.size,)) for x in group] for group in groups]
-    return list(map(_concatenate, flat, chains))
+    kernels = sum(math.ceil(len(group) / _FUSED) for group in groups)
+    return [_concatenate(pieces, is_chain, kernels) for pieces, is_chain in zip(flat, chains)]
 
 
 _layouts: weakref.WeakValueDictionary[Any, _Layout] = weakref.WeakValueDictionary()
