@@ -57,12 +57,11 @@ class Binding(str):
 
     def __eq__(self, other: object) -> bool:
         call = self.call
-        if (  # The block's own body, outside any transform of its own: nearly every use.
-            other is self.variable.name
-            and call is _running.call
-            and _frame(1).f_code is call.code
-            and current_trace() is call.trace
-        ):
+        try:
+            is_own_body = other is self.variable.name and _frame(2) is call.frame
+        except ValueError:  # The user is the outermost frame.
+            is_own_body = False
+        if is_own_body and current_trace() is call.trace:  # Nearly every use.
             return True
         if type(other) is not str:
             return self is other
