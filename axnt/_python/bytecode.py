@@ -1,80 +1,190 @@
-"""The dotted names that a function's code loads, and which of them it may run."""
+"""A function's bytecode, read back as expressions: what it loads, assigns and calls.
 
+Only the instructions that matter are known by name. Any other mixes what it takes off the stack.
+"""
+
+import collections
 import dis
-import itertools
-import sys
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CodeType
-from typing import NamedTuple
+from typing import Any
 
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
-
-# The arguments that each of these calls, or walks through.
-_TAKE_FUNCTIONS: dict[str, Container[int]] = {
-    **dict.fromkeys(["checkpoint", "remat", "in_order", "quaxify", "partial"], (0,)),
-    **dict.fromkeys(["grad", "value_and_grad", "filter_grad", "filter_value_and_grad"], (0,)),
-    **dict.fromkeys(["hessian", "jacfwd", "jacrev", "jvp", "linearize", "vjp"], (0,)),
-    **dict.fromkeys(["map", "scan", "vmap", "filter_vmap"], (0,)),
-    **dict.fromkeys(["enumerate", "reversed", "getattr"], (0,)),
-    **dict.fromkeys(["while_loop", "reduce"], (0, 1)),
-    "zip": range(256),
-    "switch": (1,),
-    "cond": (1, 2),
-    "fori_loop": (2,),
-}
+_LOCAL = re.compile(r"(LOAD|STORE)_(?:FAST|DEREF|CLOSURE|CLASSDEREF)")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_IGNORED = ("PRECALL", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "RESUME", "MAKE_CELL", "DELETE_FAST")
+_ONLY_POP = ("POP_", "JUMP", "STORE_", "END_FOR", "RETURN_", "COPY_FREE_VARS")
+_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
 
 
-class Chain(NamedTuple):
-    names: list[str]
-    is_global: bool
-    may_run: bool  # Whether it or an item of it is called, walked through, or given to a transform.
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    code: CodeType | None  # Where it is a local. None for a global.
 
 
-def chains(code: CodeType) -> Iterator[Chain]:
-    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    effects = (dis.stack_effect(op.opcode, op.arg, jump=False) for op in ops)
-    depths = list(itertools.accumulate(effects, initial=0))  # Of the stack, before each operation.
-    functions: set[tuple[int, int]] = set()  # Each as its operation, and its depth in the stack.
-    for start, op in enumerate(ops):
-        makes_closure = (
-            op.opname.startswith("LOAD_FAST") and op.argval in code.co_cellvars + code.co_freevars
-        )
-        if makes_closure or not any(load in op.opname for load in _LOADS):
-            continue
-        end = start + 1
-        while ops[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            end += 1
-        # Python 3.13 handles two locals in one operation.
-        *others, first = op.argval if isinstance(op.argval, tuple) else [op.argval]
-        if others and op.opname.startswith("LOAD"):
-            is_called = _gets_called(ops, depths, start + 1, depths[start] + 1)
-            yield Chain(others, False, is_called or (start, depths[start]) in functions)
-        names = [first, *(each.argval for each in ops[start + 1 : end])]
-        is_given = (start, depths[start + 1] - 1) in functions
-        may_run = is_given or _is_called(ops, depths, start, end) or ops[end].opname == "GET_ITER"
-        yield Chain(names, op.opname == "LOAD_GLOBAL", may_run)
-        if positions := _TAKE_FUNCTIONS.get(names[-1]):
-            functions.update(_arguments(ops, depths, end, positions))
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    owner: Any
+    name: str
 
 
-def _arguments(
-    ops: list[dis.Instruction], depths: list[int], end: int, positions: Container[int]
-) -> Iterator[tuple[int, int]]:
-    """Where these arguments may be loaded, of the call whose function is loaded by `end`."""
-    end += ops[end].opname == "PUSH_NULL"
-    for i in itertools.takewhile(lambda i: depths[i] >= depths[end], range(end, len(ops))):
-        yield from ((i, d) for d in (depths[i], depths[i] + 1) if d - depths[end] in positions)
+@dataclass(frozen=True, eq=False)
+class Call:
+    callee: Any
+    args: Sequence[Any]
+    keywords: Sequence[str] | None  # Those of the last arguments. None if any are unpacked.
 
 
-def _is_called(ops: list[dis.Instruction], depths: list[int], start: int, end: int) -> bool:
-    if ops[end - 1].opname == "LOAD_METHOD" or "NULL" in ops[end - 1].argrepr:
-        return True
-    if sys.version_info < (3, 13):
-        return ops[start - 1].opname == "PUSH_NULL"
-    return _gets_called(ops, depths, end, depths[end])
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
 
 
-def _gets_called(ops: list[dis.Instruction], depths: list[int], end: int, depth: int) -> bool:
-    """From Python 3.13, whether the value at this depth, or an item of it, is called."""
-    on_stack = itertools.takewhile(lambda i: depths[i] >= depth, range(end, len(ops)))
-    return any(ops[i].opname == "PUSH_NULL" and depths[i] == depth for i in on_stack)
+@dataclass(frozen=True, eq=False)
+class Import:
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """A container of these, an item of one, or the result of an operator."""
+
+    parts: Sequence[Any]
+
+
+_NOTHING = Mixture(())
+
+
+class Body:
+    """Covers the functions that the code defines too, and ignores the order of statements.
+
+    Attributes:
+        loads: Each variable that is used, with the attributes that follow it.
+        assigned: All that each local is given, or has put into it.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self.loads: list[Any] = []
+        self.calls: list[Call] = []
+        self.assigned: dict[Variable, list[Any]] = collections.defaultdict(list)
+        _Reader(self, code, {}).read()
+
+
+def _joined(one: list[Any], other: list[Any]) -> list[Any]:
+    """The stack where two paths meet."""
+    pairs = zip(one, [*other, *one[len(other) :]])
+    return [x if x is y else Mixture([x, y]) for x, y in pairs]
+
+
+class _Reader:
+    def __init__(self, body: Body, code: CodeType, outer: dict[str, Variable]) -> None:
+        self.body, self.code = body, code
+        own = {name: Variable(name, code) for name in (*code.co_varnames, *code.co_cellvars)}
+        free = {name: outer.get(name, Variable(name, code)) for name in code.co_freevars}
+        self.locals = own | free
+        self.stack: list[Any] = []  # None is the NULL that CPython puts beside a function.
+        self.keywords: Sequence[str] = ()
+
+    def read(self) -> None:
+        jumped_from: dict[int, list[Any]] = {}
+        has_ended = False
+        for op in dis.get_instructions(self.code):
+            other = jumped_from.get(op.offset, [])
+            self.stack = other if has_ended else _joined(self.stack, other)
+            if op.opcode in dis.hasjrel:
+                size = len(self.stack) + dis.stack_effect(op.opcode, op.arg, jump=True)
+                there = [*self.stack, _NOTHING][: max(size, 0)]
+                jumped_from[op.argval] = _joined(there, jumped_from.get(op.argval, []))
+            if op.opname not in _IGNORED:
+                self._step(op, dis.stack_effect(op.opcode, op.arg, jump=False))
+            has_ended = op.opname.startswith(_ENDS)
+
+    def _pop(self, count: int) -> list[Any]:
+        """A handler of exceptions starts with values that no instruction has pushed."""
+        return [self.stack.pop() if self.stack else _NOTHING for _ in range(count)][::-1]
+
+    def _load(self, expression: Any, nulls: int = 0) -> None:
+        self.body.loads.append(expression)
+        self.stack += [*[None] * nulls, expression]
+
+    def _put_into(self, container: Any, values: Sequence[Any]) -> None:
+        while isinstance(container, Attribute):
+            container = container.owner
+        if container in self.body.assigned:
+            self.body.assigned[container].append(Mixture(values))
+
+    def _step(self, op: dis.Instruction, effect: int) -> None:
+        name, argument = op.opname, op.argval
+        if name == "LOAD_FAST_AND_CLEAR":
+            self.stack.append(_NOTHING)
+        elif actions := _LOCAL.findall(name):  # From Python 3.13, there may be two.
+            for action, local in zip(actions, argument if len(actions) > 1 else [argument]):
+                if action == "LOAD":
+                    self._load(self.locals[local])
+                else:
+                    self.body.assigned[self.locals[local]] += self._pop(1)
+        elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
+            self._load(Variable(argument, None), effect - 1)
+        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+            (owner,) = self._pop(1)
+            if self.body.loads and self.body.loads[-1] is owner:
+                self.body.loads.pop()
+            self._load(Attribute(owner, argument), effect)
+        elif name == "LOAD_SUPER_ATTR":
+            callee, _, _ = self._pop(3)
+            del self.body.loads[-2:]  # The class and `self`, which the user did not write.
+            self._load(Attribute(Call(callee, (), ()), argument), effect + 2)
+        elif name == "LOAD_CONST":
+            if isinstance(argument, CodeType):
+                _Reader(self.body, argument, self.locals).read()
+            self.stack.append(Constant(argument))
+        elif name == "IMPORT_NAME":
+            level, _ = self._pop(2)
+            self.stack.append(Import("." * level.value + argument))
+        elif name == "IMPORT_FROM":
+            self.stack.append(Attribute(self.stack[-1], argument))
+        elif name == "KW_NAMES":
+            self.keywords = self.code.co_consts[op.arg or 0]
+        elif name in _CALLS:
+            self._call(name, (op.arg or 0) + 2 if name == "CALL" else 1 - effect)
+        else:
+            self._rearrange("BINARY_SUBSCR" if op.argrepr == "[]" else name, op.arg or 0, effect)
+
+    def _call(self, name: str, count: int) -> None:
+        callee, *args = [x for x in self._pop(count) if x is not None]
+        keywords = args.pop().value if name == "CALL_KW" else self.keywords
+        call = Call(callee, args, None if name == "CALL_FUNCTION_EX" else keywords)
+        self.keywords = ()
+        self.body.calls.append(call)
+        self.stack.append(call)
+        if isinstance(callee, Attribute) and callee.name in ("append", "extend", "insert"):
+            self._put_into(callee.owner, args)
+        # Python 3.11 makes a comprehension a function, and its iterator the parameter ".0".
+        if isinstance(callee, Constant) and ".0" in getattr(callee.value, "co_varnames", ()):
+            self.body.assigned[Variable(".0", callee.value)] += args
+
+    def _rearrange(self, name: str, argument: int, effect: int) -> None:
+        if name in ("COPY", "SWAP"):
+            values = self._pop(argument)
+            swapped = [values[-1], *values[1:-1], values[0]]
+            self.stack += [*values, values[0]] if name == "COPY" else swapped
+        elif name == "PUSH_NULL":
+            self.stack.append(None)
+        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            self.stack.append(self._pop(1 - effect)[-1])
+        elif name in ("BINARY_SUBSCR", "BINARY_SLICE"):  # An index is never the item.
+            self.stack.append(Mixture(self._pop(1 - effect)[:1]))
+        elif name in ("STORE_ATTR", "STORE_SUBSCR"):
+            value, container, *_ = self._pop(-effect)
+            self._put_into(container, [value])
+        elif name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"):
+            container, *others = self._pop(argument - effect)
+            self.stack += [Mixture([container, *others[effect:]]), *others[:effect]]
+        elif name.startswith(_ONLY_POP):
+            self._pop(-effect)
+        elif name.startswith(("LOAD_", "BUILD_")) and effect > 0:
+            self.stack += [_NOTHING] * effect
+        else:
+            self.stack += [Mixture(self._pop(max(1 - effect, 1)))] * max(1 + effect, 1)

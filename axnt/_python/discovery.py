@@ -2,25 +2,22 @@
 
 import functools
 import inspect
-import sys
+import itertools
 from types import ModuleType
 from typing import Any
 
+import equinox as eqx
 import jax
+import numpy as np
 
-from axnt._python.bytecode import chains
-from axnt._python.closures import closed_over, nested_code
+from axnt._python.bytecode import Attribute
 from axnt._python.globals import MISSING
+from axnt._python.names import Names, attribute, is_stateless
 from axnt._python.wrappers import is_jitted, is_transform, layers
 from axnt._state.slots import Slot, shared
 from axnt._state.state import Path
 
-_STATELESS = sys.stdlib_module_names | {"jax", "jaxlib", "equinox", "numpy", "quax", "axnt"}
-_DATA_ATTRIBUTES = frozenset(
-    name
-    for cls in (jax.core.ShapedArray, jax.Array, jax.core.Tracer, dict, list, str)
-    for name in dir(cls)
-) | {"set", "add"}
+_DATA = (jax.Array, np.ndarray, str, bytes, int, float, type(None))
 
 
 class NeedsArguments(ValueError):
@@ -35,43 +32,19 @@ def _is_boundary(x: Any) -> bool:
     return hasattr(type(x), "state_leaves")
 
 
-def _owner_class(fn: Any) -> Any:
-    first, *rest = fn.__qualname__.split(".")[:-1] or [""]
-    start = fn.__globals__.get(first, MISSING)
-    return functools.reduce(lambda x, name: inspect.getattr_static(x, name, MISSING), rest, start)
-
-
-def _known_locals(fn: Any, instance: Any) -> dict[str, Any]:
-    positional = fn.__code__.co_varnames[: fn.__code__.co_argcount]
-    known = dict(zip(positional[::-1], (fn.__defaults__ or ())[::-1])) | (fn.__kwdefaults__ or {})
-    known |= closed_over(fn)
-    for name in {"self", "cls"} & set(fn.__code__.co_varnames[:1]):
-        known[name] = _owner_class(fn) if instance is MISSING else instance
-    return known
-
-
-def _resolve(names: list[str], variables: dict[str, Any]) -> tuple[Any, Any]:
-    """The object that the last name is an attribute of, and its value. Either may be MISSING."""
-    owner, x = MISSING, variables.get(names[0], MISSING)
-    for name in names[1:]:
-        owner = MISSING if isinstance(x, ModuleType) else x
-        x = x if x is MISSING else inspect.getattr_static(x, name, MISSING)
-        is_code = callable(x) or isinstance(x, property | classmethod)
-        if inspect.ismemberdescriptor(x) or (
-            names[0] == "self" and isinstance(owner, type) and not is_code
-        ):
-            x = MISSING  # Each instance may have its own.
-    return owner, x
-
-
-def _is_data(attributes: list[str]) -> bool:
-    return bool(attributes) and _DATA_ATTRIBUTES.issuperset(attributes)
-
-
 class _Search:
+    """Follows each name to the blocks that it may lead to.
+
+    Attributes:
+        objects: Those that the code handles whole, so that any variable may come to hold one.
+        attributes: The names of those that it takes from such variables.
+    """
+
     def __init__(self) -> None:
         self.slots: dict[Path, Slot] = {}
         self.visited: dict[tuple[int, int], Any] = {}
+        self.objects: list[Any] = []
+        self.attributes: set[str] = set()
 
     def add(self, slot: Slot) -> None:
         other = self.slots.get(slot.path, slot)
@@ -80,7 +53,9 @@ class _Search:
         self.slots[slot.path] = shared(other, slot)
 
     def visit(self, x: Any, instance: Any = MISSING) -> None:
-        if (id(x), id(instance)) in self.visited or _is_boundary(x):
+        if x is MISSING or isinstance(x, _DATA) or (id(x), id(instance)) in self.visited:
+            return
+        if _is_boundary(x):
             return  # A boundary that is not managed keeps its state to itself.
         self.visited[id(x), id(instance)] = x
         if inspect.isfunction(x):
@@ -89,14 +64,37 @@ class _Search:
             self.visit(x.__func__, x.__self__)
         elif isinstance(x, functools.partial):
             self.visit((x.func, x.args, x.keywords))
-        elif isinstance(x, list | tuple | dict):
+        elif isinstance(x, list | tuple | dict | set | frozenset):
             for item in x.values() if isinstance(x, dict) else x:
                 self.visit(item)
         elif isinstance(x, property):
             self.visit(x.fget, instance)
-        elif isinstance(x, classmethod) or (callable(x) and not isinstance(x, type)):
+        elif isinstance(x, type | ModuleType):
+            self._visit_namespace(x)
+        else:
+            self._visit_object(x, instance)
+
+    def _visit_namespace(self, x: Any) -> None:
+        if not is_stateless(x.__module__ if isinstance(x, type) else x.__name__):
+            self.objects.append(x)
+            for name in ("__init__", "__post_init__", "__call__") if isinstance(x, type) else ():
+                self.visit(attribute(x, name), x)
+
+    def _visit_object(self, x: Any, instance: Any) -> None:
+        self.objects.append(x)
+        if callable(x) or isinstance(x, classmethod):
             self.visit(getattr(x, "__wrapped__", None), instance)
-            self.visit(inspect.getattr_static(type(x), "__call__", None), x)
+        call = attribute(type(x), "__call__")
+        self.visit(call, x)
+        if isinstance(x, eqx.Module) and is_stateless(getattr(call, "__module__", None)):
+            self.visit(vars(x))  # Such as `Sequential`, whose own code is not followed.
+
+    def visit_attributes(self) -> None:
+        """Tries each of the attributes on each of the objects, until that finds no more."""
+        size = None
+        while size != (size := (len(self.objects), len(self.attributes))):
+            for x, name in itertools.product(self.objects, self.attributes):
+                self.visit(attribute(x, name), MISSING if isinstance(x, ModuleType) else x)
 
     def _visit_function(self, fn: Any, instance: Any) -> None:
         module = fn.__globals__.get("__name__", "")
@@ -110,28 +108,18 @@ class _Search:
         if stream_slot := getattr(fn, "_axnt_stream", None):
             self.add(stream_slot())
         self.visit(getattr(fn, "__wrapped__", None), instance)
-        if module.partition(".")[0] not in _STATELESS:
-            self._visit_names(fn, instance)
+        if not is_stateless(module):
+            self._visit_names(Names(fn, instance))
 
-    def _visit_names(self, fn: Any, instance: Any) -> None:
-        known, unknown = _known_locals(fn, instance), []
-        for code in (fn.__code__, *nested_code(fn.__code__)):
-            for chain in chains(code):
-                owner, x = _resolve(chain.names, fn.__globals__ if chain.is_global else known)
-                if x is not MISSING:
-                    self.visit(x, owner)
-                elif not chain.is_global:
-                    unknown.append(chain)
-        # An argument may hold blocks, which run directly or through a local, as in a `for` loop.
-        runs_something = any(c.may_run and not _is_data(c.names[1:][-1:]) for c in unknown)
-        arguments = inspect.getargs(fn.__code__)
-        for names, _, may_run in unknown:
-            if names[0] in (*arguments.args, arguments.varargs, arguments.varkw):
-                is_field = len(names) > 1 and not _is_data(names[1:])
-                if (is_field and runs_something) or (may_run and len(names) == 1):
-                    raise NeedsArguments(
-                        f"`{'.'.join(names)}`, in `{fn.__name__}`, may call blocks"
-                    )
+    def _visit_names(self, names: Names) -> None:
+        for expression in names.body.loads:
+            while (x := names.resolve(expression)) is MISSING and isinstance(expression, Attribute):
+                self.attributes.add(expression.name)
+                expression = expression.owner
+            if not names.is_any_instance(expression):
+                self.visit(x, names.owner(expression))
+        if source := names.unknown_code():
+            raise NeedsArguments(f"`{source}`, in `{names.fn.__name__}`, may call blocks")
 
     def _visit_child(self, fn: Any, instance: Any) -> None:
         child = fn._axnt_child
@@ -159,6 +147,7 @@ def reachable_slots(fn: Any, instance: Any = MISSING) -> list[Slot]:
     search = _Search()
     try:
         search.visit(fn, instance)
+        search.visit_attributes()
     except RecursionError:
         raise NeedsArguments("its children call each other") from None
     return list(search.slots.values())

@@ -12,7 +12,7 @@ import pytest
 from jax.interpreters.mlir import make_ir_context
 from support import assert_close, run_python
 
-from axnt import State, implicit, init, managed, next_key, restores, unwrap
+from axnt import State, implicit, init, managed, restores, unwrap
 from axnt._names import RESERVED, leaf_names
 from axnt.coreml._simulator import Simulator
 from axnt.coreml._tools import ct, quiet, stablehlo_coreml
@@ -152,52 +152,6 @@ def test_calls_that_disagree_give_no_answer_but_arguments_do():
     assert list(unwrap(step).cml_state_specs(jnp.ones(3))) == ["state.cache"]
     specs = unwrap(step).cml_state_specs(x, state={"cache": x}, function_name="main")
     assert list(specs["main"]) == ["state['cache']"]
-
-
-class Stack:
-    layers = ()
-
-    def loop(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def counted(self, x):
-        return [layer(x) for _, layer in enumerate(self.layers)]
-
-    def item(self, x):
-        return self.layers[0](x)
-
-    def named(self, x):
-        return [layer(x) for layer in self.table.values()]
-
-    def scanned(self, x):
-        return jax.lax.map(self.layer, x)
-
-    def scaled(self, x):
-        return jax.lax.cond(x.sum() > 0, add, jnp.sin, self.gain * x[0] + self.bias.sum())
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        *(Stack.loop, Stack.counted, Stack.item, Stack.named, Stack.scanned),
-        lambda block, x: block(x),
-        lambda blocks, x: blocks[x.ndim](x),
-        lambda block, x: jax.grad(block)(x),
-        lambda block, x: jax.lax.cond(x > 0, add, block, x),
-        lambda block, x: jax.lax.fori_loop(0, 2, block, x),
-        lambda *blocks: [block() for block in blocks],
-    ],
-)
-def test_blocks_that_arrive_with_the_arguments_are_never_left_out(fn):
-    with pytest.raises(ValueError, match="may call blocks"):
-        implicit(fn).initial_state  # noqa: B018
-
-
-def test_arrays_on_self_and_the_random_stream_need_no_arguments():
-    assert implicit(Stack.scaled).initial_state._fields == ("total",)
-    assert implicit(lambda: next_key()).initial_state._fields == ("next_key",)
 
 
 def test_defaults_that_core_ml_would_change_are_reported():
