@@ -4,10 +4,13 @@ A function does not remember the call that made it, but it does hold its code. S
 defines functions runs on a copy of its code, in which theirs ends with one more constant: a tag.
 """
 
+import gc
 import inspect
-from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Collection, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+_DEEPEST_HIDING = 8  # How many closures, containers and objects a function is looked for through.
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -53,16 +56,24 @@ def uses_any(fn: FunctionType, names: Collection[str]) -> bool:
     return False
 
 
+def _held_by(x: Any) -> Iterable[Any]:
+    """Where a decorator may keep the function that it was given."""
+    if inspect.isfunction(x):
+        defaults = (*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values())
+        return (*closed_over(x).values(), *defaults, *vars(x).values())
+    return () if isinstance(x, type | ModuleType | CodeType) else gc.get_referents(x)
+
+
 def hidden_user(wrapper: FunctionType, names: Collection[str]) -> Any:
     """What uses these names, if `wrapper` is from another module and lacks `functools.wraps`."""
-    waiting, seen = [wrapper], set()
-    while waiting:
-        fn = waiting.pop()
-        inner = inspect.unwrap(fn)
-        if id(fn) in seen or not inspect.isfunction(inner) or hasattr(fn, "_axnt_block"):
-            continue
-        seen.add(id(fn))
-        if uses_any(inner, names):
-            return None if inner.__globals__ is wrapper.__globals__ else fn
-        waiting += filter(callable, closed_over(inner).values())
+    level: dict[int, Any] = {id(wrapper): wrapper}
+    seen = dict(level)
+    for _ in range(_DEEPEST_HIDING):
+        for x in filter(callable, level.values()):
+            inner = inspect.unwrap(x)
+            if inspect.isfunction(inner) and uses_any(inner, names):
+                return None if inner.__globals__ is wrapper.__globals__ else x
+        held = (x for each in level.values() for x in _held_by(each) if id(x) not in seen)
+        level = {id(x): x for x in held if not (callable(x) and hasattr(x, "_axnt_block"))}
+        seen |= level
     return None

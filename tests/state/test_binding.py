@@ -219,6 +219,20 @@ def test_a_decorator_without_wraps_loses_no_write(fn):
         restores(last=0.0)(utils.timed(jax.jit(remember)))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda f: (lambda kept: lambda x: kept['f'](x))({'f': f})",
+        "lambda f: lambda x, f=f: f(x)",
+        "lambda f: (lambda kept: lambda x: kept(x))(functools.partial(f))",
+        "lambda f: (lambda kept: lambda x: kept.f(x))(types.SimpleNamespace(f=f))",
+    ],
+)
+def test_wherever_such_a_decorator_keeps_the_function(source):
+    decorator = eval(source, {"functools": functools, "types": types})
+    assert implicit(restores(last=0.0)(decorator(remember)))(None, 3.0)[0].last == 3
+
+
 def test_blocks_children_and_boundaries_survive_cloudpickle(tmp_path):
     pytest.importorskip("cloudpickle")
     run_python(
