@@ -58,16 +58,10 @@ class Runner(abc.ABC):
         """Shows `watch` the values of the latest call, by their nodes' labels, if it can."""
 
 
-def _checked(role: str, tensor: Tensor, given: Any, sizes: dict[str, int]) -> np.ndarray:
-    """`sizes` collects the value of each symbolic size, which all inputs must agree on."""
+def cast_safely(role: str, tensor: Tensor, given: Any) -> Any:
+    """`given` in the tensor's dtype. A cast that would change its meaning is refused."""
     what = f"{role} {tensor.name!r}"
     array = given if isinstance(given, jax.Array) else np.asarray(given)
-    for variable, size in zip(tensor.shape, array.shape):
-        if isinstance(variable, str) and size:
-            sizes.setdefault(variable, size)
-    shape = tuple(sizes.get(size, size) for size in tensor.shape)
-    if array.shape not in (shape, shape or (1,)):
-        raise ValueError(f"{what} has shape {shape}, not {array.shape}.")
     dtype = None if tensor.dtype == KEY else jnp.dtype(tensor.dtype)
     if dtype is None or jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         fits = str(array.dtype) == tensor.dtype
@@ -81,6 +75,18 @@ def _checked(role: str, tensor: Tensor, given: Any, sizes: dict[str, int]) -> np
         given, array = np.asarray(array), np.asarray(array).astype(dtype, copy=False)
         if not jnp.issubdtype(dtype, jnp.inexact) and (array != given).any():
             raise ValueError(f"{what} has values that do not fit in {tensor.dtype}.")
+    return array
+
+
+def _checked(role: str, tensor: Tensor, given: Any, sizes: dict[str, int]) -> np.ndarray:
+    """`sizes` collects the value of each symbolic size, which all inputs must agree on."""
+    array = cast_safely(role, tensor, given)
+    for variable, size in zip(tensor.shape, array.shape):
+        if isinstance(variable, str) and size:
+            sizes.setdefault(variable, size)
+    shape = tuple(sizes.get(size, size) for size in tensor.shape)
+    if array.shape not in (shape, shape or (1,)):
+        raise ValueError(f"{role} {tensor.name!r} has shape {shape}, not {array.shape}.")
     return held(array.reshape(shape))
 
 

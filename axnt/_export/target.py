@@ -19,11 +19,10 @@ import numpy as np
 
 from axnt._export.entry import EntryPoint
 from axnt._export.graph.node import new_workspace
-from axnt._export.model import Model
+from axnt._export.model import Model, cast_safely
 from axnt._export.probes import Call, example_runs
 from axnt._export.program import Program, prepare
 from axnt._export.report import Cost, Progress, Report, show_tensors
-from axnt._export.signature import KEY
 from axnt._export.step import Step
 from axnt._export.step_graph import QUANTISATIONS
 from axnt._export.verification import Verification, check
@@ -340,7 +339,7 @@ class Target(abc.ABC):
 
         def typed(call: Any) -> list[Any]:
             pairs = zip(entry.inputs_of(*call), entry.inputs)
-            return [x if t.dtype == KEY else np.asarray(x, t.dtype) for x, t in pairs]
+            return [cast_safely("Input", tensor, x) for x, tensor in pairs]
 
         run = [Call(name, typed(call)) for call in calls]
         with new_workspace():

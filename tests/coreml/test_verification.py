@@ -148,6 +148,13 @@ def test_a_fault_for_negative_inputs_is_found(path, monkeypatch):
         coreml.export(implicit(lambda x: abs(x) + 1), np.ones(8), path=path)
 
 
+def test_a_later_step_is_not_cut_to_the_dtype_of_the_first(path):
+    step = implicit(lambda x: 2 * x)
+    coreml.export(step, 1, path=path)
+    with pytest.raises(TypeError, match="Input 'x' is int32"):
+        coreml.verify(step, path, [1, 0.5])
+
+
 def test_drift_is_not_mistaken_for_rounding(path, monkeypatch):
     @implicit
     @restores(average=np.zeros(2))

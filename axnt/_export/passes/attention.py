@@ -150,7 +150,8 @@ def _with_scores(path: Sequence[Node]) -> tuple[Node, float, Node | None] | None
         other = node.inputs[-2] if node.inputs[-1] is scores else node.inputs[-1]
         number = scalar(other)
         if node.op == "add":
-            bias = sum(filter(None, [bias]), _undone(other, path[:i]))
+            term = _undone(other, path[:i])
+            bias = term if bias is None else bias + term
         elif node.op in ("mul", "div") and number and bias is None:
             scale *= number if node.op == "mul" else 1 / number
         elif node.op == "select" and i == steps[-1] and _hides(number, node.dtype):
