@@ -64,6 +64,8 @@ def test_dot_general(run):
         run(product)(MATRIX, NamedArray(z, (ROW, ANY, COLUMN)))
     with pytest.raises(TypeError, match="Cannot batch mismatched dimensions"):
         run(product)(MATRIX, NamedArray(z, (Axis(3), ANY, ROW)))
+    with pytest.raises(TypeError, match="dimension numbers"):
+        run(product)(MATRIX, MATRIX)
 
 
 def test_trace():

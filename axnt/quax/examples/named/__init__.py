@@ -108,14 +108,15 @@ def dot_general_named_named(lhs: NamedArray, rhs: NamedArray, **params: Any) -> 
     numbers = params["dimension_numbers"]
     for verb, pairs in zip(("contract", "batch"), numbers):
         for i, j in zip(*pairs):
-            if lhs.axes[i] is not rhs.axes[j]:
+            exist = 0 <= i < lhs.ndim and 0 <= j < rhs.ndim  # JAX refuses any others, below.
+            if exist and lhs.axes[i] is not rhs.axes[j]:
                 raise TypeError(
                     f"Cannot {verb} mismatched dimensions: axis {i} of the left operand and axis "
                     f"{j} of the right are different `Axis` objects."
                 )
+    product = redispatch(lax.dot_general_p, lhs.array, rhs.array, **params)
     lhs_labels, rhs_labels, labels = label_axes(lhs.ndim, rhs.ndim, numbers)
     axis = dict(zip(lhs_labels + rhs_labels, lhs.axes + rhs.axes))
-    product = redispatch(lax.dot_general_p, lhs.array, rhs.array, **params)
     return NamedArray(product, tuple(axis[label] for label in labels))
 
 
