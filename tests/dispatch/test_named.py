@@ -65,7 +65,7 @@ def test_dot_general(run):
     with pytest.raises(TypeError, match="Cannot batch mismatched dimensions"):
         run(product)(MATRIX, NamedArray(z, (Axis(3), ANY, ROW)))
     with pytest.raises(TypeError, match="dimension numbers"):
-        run(product)(MATRIX, MATRIX)
+        run(lambda x: lax.dot_general(x, x, (((5,), (0,)), ((), ()))))(MATRIX)
 
 
 def test_trace():
