@@ -7,6 +7,7 @@ never touched, and thus take no memory, but for a mark. Each value then overwrit
 import functools
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,16 +46,20 @@ class Deferred:
         self._unwritten.add(number)
         return _mlir.named_data(np.frombuffer(pages, node.dtype).reshape(node.shape), name)
 
-    def write(self, program: Path) -> None:
+    def write(self, program: Path) -> Iterator[bytes | memoryview]:
+        """Yields all of the finished file as it goes, so that hashing it needs no second read."""
         with program.open("r+b") as file:
-            while self._unwritten:
-                start, chunk = file.tell(), file.read(_CHUNK)
-                if not chunk:
-                    raise RuntimeError("Core AI's program has no room for one of its weights.")
-                if (at := chunk.find(self._mark)) >= 0:
-                    number = int.from_bytes(chunk[at + len(self._mark) : at + _mlir.ALIGNMENT])
-                    self._unwritten.remove(number)
-                    file.seek(start + at)
-                    for band in bands(value_of(self._constants[number][0])):
-                        file.write(band)
-                    file.seek(-file.tell() % _mlir.ALIGNMENT, os.SEEK_CUR)
+            # Each chunk ends where a mark could begin.
+            while chunk := file.read(_CHUNK - file.tell() % _mlir.ALIGNMENT):
+                if not self._unwritten or (at := chunk.find(self._mark)) < 0:
+                    yield chunk
+                    continue
+                yield chunk[:at]
+                number = int.from_bytes(chunk[at + len(self._mark) : at + _mlir.ALIGNMENT])
+                self._unwritten.remove(number)
+                file.seek(at - len(chunk), os.SEEK_CUR)
+                for band in bands(value_of(self._constants[number][0])):
+                    file.write(band)
+                    yield band
+        if self._unwritten:
+            raise RuntimeError("Core AI's program has no room for one of its weights.")

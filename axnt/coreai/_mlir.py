@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +72,15 @@ def save(module: Any, path: Path, options: Options, custom: Mapping[str, str]) -
     authoring.AIProgram(module)._save_bytecode(path / PROGRAM_FILE)
 
 
-def seal(path: Path) -> None:
-    with (path / PROGRAM_FILE).open("rb") as program:
-        (path / _HASH_FILE).write_bytes(hashlib.file_digest(program, "sha256").digest())
+def seal(path: Path, program: Iterable[bytes | memoryview]) -> None:
+    """Hashes each piece of the program while the next is made."""
+    digest = hashlib.sha256()
+    with ThreadPoolExecutor(1) as thread:
+        hashing = thread.submit(digest.update, b"")
+        for piece in program:
+            hashing.result()
+            hashing = thread.submit(digest.update, piece)
+    (path / _HASH_FILE).write_bytes(digest.digest())
 
 
 def tensor_type(shape: Sequence[Any], dtype: Any) -> Any:

@@ -33,8 +33,7 @@ class CoreAI(Target):
             costs = {name: emitter.function(name, f) for name, f in lower(program, layout).items()}
         constants.deferred.reserve(module)
         _mlir.save(module, path, options, {METADATA_KEY: layout.to_json()})
-        constants.deferred.write(path / _mlir.PROGRAM_FILE)
-        _mlir.seal(path)
+        _mlir.seal(path, constants.deferred.write(path / _mlir.PROGRAM_FILE))
         return Written(costs, layout.state_bytes())
 
     def _open(self, path: Path, backend: str | None, compute_units: str) -> Model:

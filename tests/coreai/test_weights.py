@@ -2,6 +2,8 @@
 
 import re
 
+import hashlib
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -104,6 +106,8 @@ def test_computed_weights_are_whole_wherever_they_are_used(path, precision):
         stateless(fn), normal(199, 201), path=path, state=(), precision=precision
     )
     assert report.size < (0.55 if precision else 1.1) * 3 * weight.nbytes
+    digest = hashlib.sha256((path / "main.mlirb").read_bytes()).digest()
+    assert (path / "main.hash").read_bytes() == digest
     model = coreai.load(path)
     for x in (abs(normal(199, 201)), -abs(normal(199, 201))):
         assert_close(model.predict({"x_0": x})["output"], fn(x), 2e-2 if precision else 1e-5)
