@@ -19,7 +19,7 @@ from axnt._tracing import jax_internals, probing
 from axnt._tracing.keep import keep_inputs
 from axnt._tracing.primitives import commit_p, read_p
 from axnt._tracing.routes import needs_loop
-from axnt._tracing.scopes import Ledger, Scope, Update, current
+from axnt._tracing.scopes import Ledger, Scope, Update, call_in, current
 from axnt._tracing.store import Store
 from axnt.quax._interpreter import Interpreter
 from axnt.quax._value import is_value
@@ -53,7 +53,6 @@ class BoundaryInterpreter(Interpreter):
         """Gives the new state, the function's result, and the slots that it restored."""
         self.store = Store(given)
         self.ledger = ledger = Ledger(self._fetch)
-        current.scope, outer = Scope(ledger), current.scope
         try:
             if holds_value((fn, *args, *kwargs.values())):
                 fn, args, kwargs = jax.tree.map(self.box, (fn, args, kwargs), is_leaf=is_value)
@@ -62,14 +61,13 @@ class BoundaryInterpreter(Interpreter):
             if self.tag.has_values or not is_lazy:
                 self.become_current()
             try:
-                result = fn(*args, **kwargs)
+                result = call_in(Scope(ledger), fn, args, kwargs)
             finally:
                 if ledger.trace is self:
                     jax_internals.set_trace(self.parent_trace)
             state, slots = self.dispatch(commit_p, [], {"updates": ledger.saved.values()})
             return state, self.unbox_tree(result), slots
         finally:
-            current.scope = outer
             del self.store, self.ledger  # They hold tracers, which hold this interpreter.
 
     def become_current(self) -> None:

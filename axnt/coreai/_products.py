@@ -16,10 +16,11 @@ def as_published(weight: Node) -> Node | None:
     source = formula = weight.attrs["formula"]
     while source.op in MOVEMENTS and len(source.inputs) == 1:
         (source,) = source.inputs
-    if weight.size <= SMALL or source.op != "cast" or source.inputs[0].dtype.name != "bfloat16":
+    was_bfloat16 = source.op == "cast" and source.inputs[0].dtype.name == "bfloat16"
+    if not was_bfloat16 or weight.dtype != FLOAT32 or weight.size <= SMALL:
         return None
     (narrow,) = inline(Graph([source], [formula]), source.inputs)
-    return _widened(stored(narrow)) if weight.dtype == FLOAT32 else None
+    return _widened(stored(narrow))
 
 
 def rows_of(table: Node, indices: Node, axis: int) -> Node:

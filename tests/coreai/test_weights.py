@@ -1,8 +1,7 @@
 """How a model holds its weights."""
 
-import re
-
 import hashlib
+import re
 
 import jax.numpy as jnp
 import numpy as np

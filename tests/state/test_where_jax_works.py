@@ -219,3 +219,18 @@ def test_a_first_value_under_an_eager_derivative_needs_init():
     step = implicit(lambda x: cell(jax.grad(stretch)(x)))
     raises_each_time(TypeError, r"'length'.*axnt\.init", step, {"h": 0.5}, 1.0)
     assert step(None, 1.0)[0].length.array == step(init(step, 1.0), 1.0)[0].length.array == 2
+
+
+def test_a_read_inside_a_solver_leaves_the_step_around_it_cached():
+    traces, scaled = [], restores(factor=2.0)(lambda x: factor * x)
+
+    @jax.jit
+    @implicit
+    def step(x):
+        traces.append(None)
+        return eqx.filter_jit(lambda x: scaled(x))(x)
+
+    for value in np.float32([2, 3, 4]):
+        assert step({"factor": value}, 5.0)[1] == 5 * value
+        lax.cond(True, lambda: 1, lambda: 2)  # Stale traces are evicted here.
+    assert len(traces) == 1
