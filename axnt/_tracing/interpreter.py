@@ -108,7 +108,7 @@ class BoundaryInterpreter(Interpreter):
 
     def _commit_rule(self, params: dict[str, Any]) -> tuple[State, list[Slot]]:
         store, fetched, updates = self.store, self.ledger.fetched, params["updates"]
-        if probing.PROBE_KEY in store.given._positions:
+        if probing.is_probe(store.given):
             slots = [slot for slot, _, _ in updates]
             started = [slot for slot in slots if slot.path in store.started]
             return probing.with_defaults(store.given, started), slots

@@ -1,6 +1,7 @@
 """Keeps JAX from replaying a trace that closed over state, and so froze its value."""
 
 import contextlib
+import inspect
 import sys
 import threading
 import weakref
@@ -22,12 +23,21 @@ class _Pending(threading.local):
 pending = _Pending()
 
 
+def _locals_of(frame: FrameType) -> list[Any]:
+    variables = frame.f_locals
+    values = list(variables.values())
+    # Before Python 3.13 this is a copy that the frame keeps, whose tracers would count as leaked.
+    if isinstance(variables, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        variables.clear()
+    return values
+
+
 def note_read(frames: Iterable[FrameType]) -> None:
     """Notes what JAX is tracing in the frames between a read of state and that state's owner."""
     for frame in frames:
         if jax_internals.is_jax(frame.f_code):
             # Which local is a cache's key differs from transform to transform, so take them all.
-            for function in filter(callable, list(frame.f_locals.values())):
+            for function in filter(callable, _locals_of(frame)):
                 with contextlib.suppress(TypeError):  # What cannot be a key is in no cache.
                     pending.functions[function] = id(frame)
                     pending.any = True

@@ -234,3 +234,5 @@ def test_a_read_inside_a_solver_leaves_the_step_around_it_cached():
         assert step({"factor": value}, 5.0)[1] == 5 * value
         lax.cond(True, lambda: 1, lambda: 2)  # Stale traces are evicted here.
     assert len(traces) == 1
+    with jax.check_tracer_leaks():
+        assert step({"factor": 6.0}, 5.0)[1] == 30
