@@ -215,6 +215,7 @@ class Slot:
 
 
 def unflatten_all(slots: Sequence[Slot], leaves: Sequence[Leaves]) -> list[Any]:
+    """Each call of a block does this, so a plain array is spared the call of `unflatten`."""
     values = []
     for i, slot in enumerate(slots):
         values.append(leaves[i][0] if slot.is_array else slot.unflatten(leaves[i]))

@@ -44,6 +44,7 @@ class Constants:
         self._by_node: dict[Node, list[Maker]] = {}
         self._by_content: dict[str, Maker] = {}
         self._by_glance: dict[Any, list[Node]] = collections.defaultdict(list)
+        self._fingerprint = functools.cache(lambda node: fingerprint(value_of(node)))
 
     def emit(self, node: Node) -> _mlir.Value:
         """Adds a "constant", "stored" or "dequantise" node to the block that is being built."""
@@ -63,7 +64,7 @@ class Constants:
         # Hashing every weight whole would take an eighth of the export, and few look alike.
         glance = array.shape, fingerprint(array.flat[:: array.size // _SAMPLES])
         for other in self._by_glance[glance]:
-            if fingerprint(value_of(other)) == fingerprint(array):
+            if self._fingerprint(other) == self._fingerprint(node):
                 return self._by_node[other][0]
         self._by_glance[glance].append(node)
         is_jax_buffer = array.flags.c_contiguous and not array.flags.writeable

@@ -1,14 +1,10 @@
 """Matrix products and their weights, as Core AI holds and multiplies them."""
 
-from axnt._export.graph.node import FLOAT32, SMALL, Node, is_symbolic, make
+from axnt._export.graph.node import FLOAT32, SMALL, Node, is_symbolic
 from axnt._export.graph.numerics import MOVEMENTS
 from axnt._export.graph.program import Graph, inline
-from axnt._export.graph.shapes import matmul, move_axis, take
+from axnt._export.graph.shapes import matmul, matrix_transpose, take, widened
 from axnt._export.passes.constants import stored
-
-
-def _widened(x: Node) -> Node:
-    return make("widen", [x], x.shape, FLOAT32)
 
 
 def as_published(weight: Node) -> Node | None:
@@ -20,20 +16,20 @@ def as_published(weight: Node) -> Node | None:
     if not was_bfloat16 or weight.dtype != FLOAT32 or weight.size <= SMALL:
         return None
     (narrow,) = inline(Graph([source], [formula]), source.inputs)
-    return _widened(stored(narrow))
+    return widened(stored(narrow))
 
 
 def rows_of(table: Node, indices: Node, axis: int) -> Node:
     """As `take`, without widening the rest of the table."""
     if table.op == "widen":
-        return _widened(take(table.inputs[0], indices, axis))
+        return widened(take(table.inputs[0], indices, axis))
     return take(table, indices, axis)
 
 
 def flipped(x: Node) -> Node:
     if x.op == "widen":
-        return _widened(flipped(x.inputs[0]))
-    return move_axis(x, x.ndim - 1, x.ndim - 2)
+        return widened(flipped(x.inputs[0]))
+    return matrix_transpose(x)
 
 
 def product(x: Node, y: Node, *, flip_x: bool, flip_y: bool, precise: bool) -> Node:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.core import max_dim
 
 from axnt._export.graph.node import (
+    FLOAT32,
     INT32,
     Node,
     Shape,
@@ -61,6 +62,15 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
 def move_axis(x: Node, axis: int, to: int) -> Node:
     order = [each for each in range(x.ndim) if each != axis]
     return transpose(x, [*order[:to], axis, *order[to:]])
+
+
+def matrix_transpose(x: Node) -> Node:
+    return move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def widened(x: Node) -> Node:
+    """A cast to float32 that is never folded, so that a weight is stored as narrow as it is."""
+    return make("widen", [x], x.shape, FLOAT32)
 
 
 def sliced(x: Node, ranges: Sequence[Range]) -> Node:

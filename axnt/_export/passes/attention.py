@@ -23,7 +23,7 @@ from axnt._export.graph.node import (
     unbroadcast,
 )
 from axnt._export.graph.numerics import is_float
-from axnt._export.graph.shapes import inverse, move_axis, reduce, transpose
+from axnt._export.graph.shapes import inverse, matrix_transpose, reduce, transpose
 
 _MOVES = ("reshape", "transpose")
 _LONGEST_PATH = 12
@@ -43,8 +43,8 @@ class Attention(NamedTuple):
     arranged: Callable[[Node], Node]
 
 
-def _flipped(x: Node, is_flipped: bool = True) -> Node:
-    return move_axis(x, x.ndim - 1, x.ndim - 2) if is_flipped else x
+def _flipped(x: Node, is_flipped: bool) -> Node:
+    return matrix_transpose(x) if is_flipped else x
 
 
 def _path(node: Node, shared: Collection[Node], depth: int = _LONGEST_PATH) -> list[Node] | None:
@@ -132,7 +132,8 @@ def _undone(x: Node, path: Sequence[Node]) -> Node:
 def _masked(query: Node, bias: Node | None, visible: Node, fill: float) -> tuple[Node, Node]:
     """A bias that hides keys. With a finite `fill`, a query that sees none weighs all alike."""
     bias = bias or full((), 0, query.dtype)
-    mask = broadcast(unbroadcast(visible), (*unbroadcast(visible).shape[:-1], visible.shape[-1]))
+    smallest = unbroadcast(visible)
+    mask = broadcast(smallest, (*smallest.shape[:-1], visible.shape[-1]))
     if fill == -math.inf:
         return query, select(mask, bias, fill)
     sees_any = reduce(mask, "or", [mask.ndim - 1])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axnt._export.graph.node import FLOAT16, FLOAT32, Node, cast, constant, make, parameter, scalar
+from axnt._export.graph.node import FLOAT16, FLOAT32, Node, cast, constant, parameter, scalar
 from axnt._export.graph.program import (
     CONTROL,
     Graph,
@@ -16,6 +16,7 @@ from axnt._export.graph.program import (
     users,
     walk,
 )
+from axnt._export.graph.shapes import widened
 from axnt._export.passes import magnitudes
 from axnt._export.passes.accumulation import find_accumulation
 from axnt._export.passes.compression import with_dtype
@@ -226,7 +227,7 @@ def _stored_narrow(weight: Node) -> Node:
     """A weight of a wide product, which the package still holds in half the bytes."""
     if weight.op == "dequantise" or weight.size < 4096:
         return weight
-    return make("widen", [cast(weight, FLOAT16)], weight.shape, FLOAT32)
+    return widened(cast(weight, FLOAT16))
 
 
 def narrow(graphs: Sequence[Graph], defaults: Sequence[Sequence[np.ndarray]]) -> list[Graph]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from axnt._export.graph.node import Node, constant, reshape, workspace
-from axnt._export.graph.shapes import concat, cut, matmul, move_axis, reverse
+from axnt._export.graph.shapes import concat, cut, matmul, matrix_transpose, move_axis, reverse
 from axnt._export.reading.complex import Complex, Value, bilinear, each_part
 from axnt._export.refusals import refuse
 
@@ -28,7 +28,7 @@ def _times(x: Node, matrix: Node) -> Node:
 
 
 def _swap(x: Value) -> Complex:
-    return each_part(lambda part: move_axis(part, part.ndim - 1, part.ndim - 2), x)
+    return each_part(matrix_transpose, x)
 
 
 def _transform(x: Value, sign: int, bins: int) -> Complex:
